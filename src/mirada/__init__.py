@@ -1,0 +1,37 @@
+"""Mirada: one readable Transformer that runs Hugging Face checkpoints fast on a CPU."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mirada.errors import CheckpointError, InputError, MiradaError, ResourceError
+
+if TYPE_CHECKING:
+    from mirada import nn
+    from mirada.model import Model, load
+    from mirada.tasks.results import Generation, Label
+
+__version__ = "0.1.0"
+__all__ = [
+    "CheckpointError",
+    "Generation",
+    "InputError",
+    "Label",
+    "MiradaError",
+    "Model",
+    "ResourceError",
+    "load",
+    "nn",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """PyTorch takes over a second to import, so it waits until something needs it."""
+    if name == "nn":
+        return import_module("mirada.nn")
+    if name in __all__:
+        return getattr(import_module("mirada.model" if name in ("Model", "load") else "mirada.tasks.results"), name)
+    raise AttributeError(f"module 'mirada' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,165 @@
+"""A checkpoint: its settings, the network that they describe, and the way of its weights in and out."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mirada.checkpoints import hub
+from mirada.checkpoints.config import Config
+from mirada.checkpoints.families import reader_for
+from mirada.checkpoints.table import Entry, entries, name_pattern
+from mirada.checkpoints.tensors import TensorFiles, missing_weights, weight_files, write_tensors
+from mirada.errors import CheckpointError, InputError, first_line
+from mirada.storage import check_target, parse_settings, staged
+
+
+class Checkpoint:
+    """Opening one checks every name and shape. Its network's parameters hold nothing until `weights` is read."""
+
+    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.name = str(name)
+        try:
+            self.folder = hub.locate(name, revision, lambda folder: reader_for(_read_config(folder)))
+            files = weight_files(self.folder)
+            if not files or not (self.folder / "config.json").is_file():
+                raise missing_weights(self.name, [file.name for file in self.folder.iterdir()])
+            self.config = _read_config(self.folder)
+            # Kept as they are, so that saving still works if the folder goes away.
+            side_files = (file for pattern in hub.SIDE_FILES for file in self.folder.glob(pattern))
+            self.files = {file.relative_to(self.folder).as_posix(): file.read_bytes() for file in side_files}
+        except OSError as error:
+            raise CheckpointError(f"Can't read {error.filename or name}: {first_line(error)}") from None
+
+        read = reader_for(self.config)
+        self._tensors = TensorFiles(files)
+        self.config.tensors = self._tensors.shapes.keys()
+        try:
+            with torch.device("meta"):
+                self.design = read(self.config)
+        except InputError as error:
+            raise CheckpointError(f"config.json describes an impossible network. {error}") from None
+        self.network = self.design.network
+        _detach_from_meta(self.network)
+        self._sources = self._match()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the largest tensor."""
+        largest = max(self._sources.values(), key=lambda name: math.prod(self._tensors.shapes[name]))
+        return self._dtype(largest)
+
+    @property
+    def stored_bytes(self) -> int:
+        shapes = self._tensors.shapes
+        return sum(math.prod(shapes[name]) * self._dtype(name).itemsize for name in self._sources.values())
+
+    def settings(self, file: str) -> dict[str, Any]:
+        return parse_settings(self.files[file], file) if file in self.files else {}
+
+    def weights(self) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        """Each parameter with its stored value, which may be a view of the file."""
+        for entry, name in self._sources.items():
+            yield from entry.split(self.network, self._tensors.read(name).to(self._dtype(name)))
+
+    def save(self, folder: Path, values: Callable[[nn.Parameter], Tensor], dtype: torch.dtype, overwrite: bool) -> None:
+        """Write an ordinary Hugging Face folder. Overwriting replaces a model's files, and leaves any others."""
+        if folder.is_file():
+            raise InputError(f"{folder} is a file; a model is saved as a folder")
+        check_target(folder, overwrite)
+        dropped = ("auto_map", "torch_dtype")
+        config = {key: value for key, value in self.config.values.items() if key not in dropped}
+        config["dtype"] = str(dtype).removeprefix("torch.")
+        with staged(folder) as fresh:
+            for name, data in {**self.files, "config.json": json.dumps(config, indent=2).encode()}.items():
+                (fresh / name).parent.mkdir(parents=True, exist_ok=True)
+                (fresh / name).write_bytes(data)
+            write_tensors(fresh, ((entry.name, entry.join(self.network, values)) for entry in self._sources))
+            _move_into_place(fresh, folder.resolve())
+
+    def _dtype(self, name: str) -> torch.dtype:
+        dtype = self._tensors.dtypes[name]
+        assert isinstance(dtype, torch.dtype)
+        return torch.float32 if dtype == torch.float64 else dtype
+
+    def _match(self) -> dict[Entry, str]:
+        """The stored tensor for each entry that is to be loaded."""
+        prefix = self.design.prefix
+        stored = {_plain_name(name, prefix): name for name in self._tensors.shapes}
+        aliases: dict[nn.Parameter, list[Entry]] = {}
+        for entry in entries(self.design.table, self.network):
+            aliases.setdefault(entry.parameters(self.network)[0], []).append(entry)
+
+        sources = {}
+        for group in aliases.values():
+            present = {entry: stored.pop(key) for entry in group if (key := _plain_name(entry.name, prefix)) in stored}
+            if not present:
+                raise CheckpointError(f"{self.name} lacks the tensor {group[0].name}, which its config.json calls for")
+            for entry, name in present.items():
+                self._check(entry, name)
+            sources[group[0]] = first = next(iter(present.values()))
+            for entry, name in present.items():
+                if name != first and self._untie(entry, group[0], name, first):
+                    sources[entry] = name
+
+        numbered = name_pattern(*(_plain_name(row, prefix) for row in self.design.table if "{}" in row))
+        if extra := next(filter(numbered.fullmatch, stored), None):
+            raise CheckpointError(f"{self.name} has a tensor {stored[extra]} that its config.json leaves no place for")
+        return sources
+
+    def _check(self, entry: Entry, name: str) -> None:
+        found, expected = self._tensors.shapes[name], entry.shape(self.network)
+        if isinstance(dtype := self._tensors.dtypes[name], str):
+            raise CheckpointError(f"The tensor {name} is stored as {dtype}; Mirada reads 16- and 32-bit floats")
+        if found != expected:
+            raise CheckpointError(f"The tensor {name} is {list(found)}, but config.json calls for {list(expected)}")
+
+    def _untie(self, entry: Entry, main: Entry, name: str, main_name: str) -> bool:
+        """A stored output layer that differs from the embedding wins over the setting that ties them."""
+        owner, _, attribute = entry.paths[0].rpartition(".")
+        module = self.network.get_submodule(owner)
+        if module is self.network.get_submodule(main.paths[0].rpartition(".")[0]):
+            return False
+        if torch.equal(self._tensors.read(name), self._tensors.read(main_name)):
+            return False
+        setattr(module, attribute, nn.Parameter(getattr(module, attribute).data))
+        self.config.values["tie_word_embeddings"] = False
+        return True
+
+
+def _read_config(folder: Path) -> Config:
+    return Config(parse_settings((folder / "config.json").read_bytes(), "config.json"))
+
+
+def _plain_name(name: str, prefix: str) -> str:
+    """A model that was saved without a head has no prefix, and early ones call a norm's parameters gamma and beta."""
+    return name.removeprefix(prefix).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+
+def _detach_from_meta(network: nn.Module) -> None:
+    """Give each parameter a CPU stand-in of its shape that takes no memory, keeping ties."""
+    stand_ins = {old: nn.Parameter(torch.tensor(torch.nan).expand(old.shape)) for old in network.parameters()}
+    for module in network.modules():
+        for name, old in list(module.named_parameters(recurse=False)):
+            setattr(module, name, stand_ins[old])
+
+
+def _move_into_place(fresh: Path, folder: Path) -> None:
+    if not folder.exists():
+        fresh.rename(folder)
+        return
+    weights = ["model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*"]
+    outdated = {
+        file for pattern in [*weights, *hub.SIDE_FILES] if "*." not in pattern[:2] for file in folder.glob(pattern)
+    }
+    for file in [file for file in fresh.rglob("*") if file.is_file()]:
+        target = folder / file.relative_to(fresh)
+        target.parent.mkdir(exist_ok=True)
+        outdated.discard(file.replace(target))
+    for file in outdated:
+        file.unlink()

@@ -1,0 +1,90 @@
+"""config.json, read so that a wrong value is refused by name."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from mirada.errors import CheckpointError
+
+MAX_SIZE, MAX_LAYERS = 2**24, 1024
+
+ACTIVATIONS = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "silu": "silu",
+    "swish": "silu",
+    "tanh": "tanh",
+}
+
+
+class Config:
+    """Each getter takes the default for a setting that is absent or null; with no default, the setting is required."""
+
+    def __init__(self, values: dict[str, Any], tensors: Collection[str] = ()) -> None:
+        self.values = values
+        self.tensors = tensors  # the names stored beside it, which say what optional parts there are
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def size(self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_SIZE) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not least <= value <= most:
+            raise self.wrong(key, f"a whole number from {least} to {most:,}")
+        return value
+
+    def layers(self, key: str, default: int | None = None) -> int:
+        return self.size(key, default, most=MAX_LAYERS)
+
+    def number(self, key: str, default: float | None = None, *, positive: bool = False) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 <= value < math.inf or (positive and value == 0):
+            raise self.wrong(key, "a number above 0" if positive else "a number, 0 or more")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        if (value := self.get(key, default)) not in (True, False):
+            raise self.wrong(key, "true or false")
+        return bool(value)
+
+    def choice(self, key: str, default: str | None, choices: Collection[str]) -> str:
+        value = self.get(key, default)
+        if not isinstance(value, str) or value not in choices:
+            raise self.wrong(key, f"one of those that Mirada implements: {', '.join(choices)}")
+        return value
+
+    def activation(self, key: str, default: str) -> str:
+        return ACTIVATIONS[self.choice(key, default, ACTIVATIONS)]
+
+    def listed(self, key: str, default: list[Any] | None = None) -> list[Any]:
+        if not isinstance(value := self.get(key, default), list):
+            raise self.wrong(key, "a list")
+        return value
+
+    def section(self, key: str) -> "Config":
+        if not isinstance(value := self.get(key, {}), dict):
+            raise self.wrong(key, "a JSON object")
+        return Config(value)
+
+    def only(self, **implemented: Any) -> None:
+        """Refuse settings that would change the arithmetic in ways that we don't implement."""
+        for key, value in implemented.items():
+            if self.get(key, value) != value:
+                raise CheckpointError(f"config.json sets {key} to {self._shown(key)}, which Mirada doesn't implement")
+
+    def rename(self, **old_to_new: str) -> None:
+        for old, new in old_to_new.items():
+            if old in self.values:
+                self.values[new] = self.values.pop(old)
+
+    def wrong(self, key: str, expected: str) -> CheckpointError:
+        found = "is missing" if self.get(key) is None else f"is {self._shown(key)}"
+        return CheckpointError(f"In config.json, {key} {found}; it must be {expected}")
+
+    def _shown(self, key: str) -> str:
+        return repr(self.values[key])[:80]

@@ -1,0 +1,26 @@
+"""What a family's reader returns."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from mirada.checkpoints.config import Config
+from mirada.checkpoints.table import Table
+from mirada.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Design:
+    network: nn.Module
+    table: Table
+    prefix: str  # of the stored names, which a model that was saved without its head leaves out
+    context: int  # the most tokens in one sequence
+
+
+def architecture(config: Config, *endings: str) -> str:
+    """Which of these heads the checkpoint was saved with. The bare model ends in "Model"."""
+    name = str((config.listed("architectures", []) or ["Model"])[0])
+    for ending in (*endings, "Model"):
+        if name.endswith(ending):
+            return ending
+    raise CheckpointError(f"Mirada doesn't implement the architecture {name}")

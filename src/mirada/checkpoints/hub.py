@@ -1,0 +1,89 @@
+"""Finding a checkpoint's folder: on disk, in the Hugging Face cache, or on the Hub."""
+
+import os
+import sys
+from collections.abc import Callable
+from fnmatch import fnmatch
+from pathlib import Path
+
+from mirada.checkpoints.tensors import WEIGHT_NAMES, missing_weights, weight_files
+from mirada.errors import CheckpointError, MiradaError, first_line
+from mirada.machine import require_memory
+
+TOKENIZER_FILES = ["tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "*.model", "*.spm"]
+SIDE_FILES = [
+    *TOKENIZER_FILES,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+]
+
+
+def locate(name: str | os.PathLike[str], revision: str | None, check: Callable[[Path], object]) -> Path:
+    """`check` sees the folder once config.json is there, so that it can refuse before the weights are downloaded."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.is_file():
+        raise missing_weights(str(name), [path.name], "Give the folder that holds config.json and the weights.")
+    if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1 or "\\" in name:
+        raise CheckpointError(f"There is no folder {name}")
+    try:
+        return _cached(name, revision) or _download(name, revision, check)
+    except MiradaError:
+        raise
+    except Exception as error:  # the client raises its HTTP library's errors too, and that library varies by version
+        raise CheckpointError(_explain(error, name, revision)) from None
+
+
+def _cached(name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(name, "config.json", revision=revision)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    # Another library may have fetched the weights without the tokenizer, or only some of the shards.
+    weights = weight_files(folder)
+    has_tokenizer = any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
+    return folder if weights and has_tokenizer and all(file.is_file() for file in weights) else None
+
+
+def _download(name: str, revision: str | None, check: Callable[[Path], object]) -> Path:
+    from huggingface_hub import hf_hub_download, list_repo_tree
+
+    def fetch(file: str) -> Path:
+        return Path(hf_hub_download(name, file, revision=revision))
+
+    sizes = {entry.path: getattr(entry, "size", 0) for entry in list_repo_tree(name, revision=revision, recursive=True)}
+    listed = next((file for file in WEIGHT_NAMES if file in sizes), None)
+    if listed is None or "config.json" not in sizes:
+        raise missing_weights(name, list(sizes))
+    folder = fetch("config.json").parent
+    check(folder)
+    print(f"Downloading {name}.", file=sys.stderr)
+    for file in sizes:  # before the weights, so that a folder with all its weights is complete
+        if any(fnmatch(file, pattern) and file.count("/") == pattern.count("/") for pattern in SIDE_FILES):
+            fetch(file)
+    files = [file.name for file in weight_files(fetch(listed).parent)] if listed.endswith(".json") else [listed]
+    require_memory(sum(sizes.get(file) or 0 for file in files), name, "choose a smaller model")
+    for file in files:
+        fetch(file)
+    return folder
+
+
+def _explain(error: Exception, name: str, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        return f"{name} is gated: accept its terms on huggingface.co, and sign in with `hf auth login`"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{name} has no revision {revision!r}"
+    if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+        return f"{name!r} is neither a folder nor a model that you can reach on the Hugging Face Hub"
+    if isinstance(error, OSError) and error.filename:
+        return f"Can't store {name} in {error.filename}: {first_line(error)}"
+    return f"{name} is not on this machine, and downloading it failed; check the network ({first_line(error)})"

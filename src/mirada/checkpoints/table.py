@@ -1,0 +1,71 @@
+"""A family's weight names: one table, read forwards to load and backwards to save."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A stored module that is not simply one of ours under another name."""
+
+    ours: tuple[str, ...]  # the modules whose outputs it holds, one after another
+    groups: int = 1  # ...or in this many rounds, each with a share of every module
+    transposed: bool = False
+
+
+# The checkpoint's name for a module or parameter -> ours. {} stands for a block's number. Rows for parts that a
+# network lacks are skipped. Where several rows lead to one parameter, any may be stored, and the first is saved.
+Table = dict[str, str | Stored]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One stored tensor, and the paths of the parameters that it holds."""
+
+    name: str
+    paths: tuple[str, ...]
+    groups: int
+    transposed: bool
+
+    def parameters(self, network: nn.Module) -> list[nn.Parameter]:
+        return [network.get_parameter(path) for path in self.paths]
+
+    def shape(self, network: nn.Module) -> tuple[int, ...]:
+        parameters = self.parameters(network)
+        shape = (sum(len(parameter) for parameter in parameters), *parameters[0].shape[1:])
+        return shape[::-1] if self.transposed else shape
+
+    def split(self, network: nn.Module, stored: Tensor) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        parameters = self.parameters(network)
+        rounds = (stored.T if self.transposed else stored).unflatten(0, (self.groups, -1))
+        shares = rounds.split([len(parameter) // self.groups for parameter in parameters], dim=1)
+        return zip(parameters, (share.flatten(0, 1) for share in shares), strict=True)
+
+    def join(self, network: nn.Module, values: Callable[[nn.Parameter], Tensor]) -> Tensor:
+        shares = [values(parameter).unflatten(0, (self.groups, -1)) for parameter in self.parameters(network)]
+        joined = torch.cat(shares, dim=1).flatten(0, 1)
+        return (joined.T if self.transposed else joined).contiguous()
+
+
+def entries(table: Table, network: nn.Module) -> list[Entry]:
+    """The table, written out for every parameter that this network has."""
+    paths = [path for path, _ in network.named_parameters(remove_duplicate=False)]
+    found = []
+    for theirs, row in table.items():
+        stored = Stored((row,)) if isinstance(row, str) else row
+        pattern = name_pattern(stored.ours[0])
+        for match in filter(None, map(pattern.fullmatch, paths)):
+            *numbers, ending = match.groups("")
+            ours = tuple(path.format(*numbers) + ending for path in stored.ours)
+            transposed = stored.transposed and ending == ".weight"
+            found.append(Entry(theirs.format(*numbers) + ending, ours, stored.groups, transposed))
+    return found
+
+
+def name_pattern(*names: str) -> re.Pattern[str]:
+    """Matches the tensors of these rows of a table, and captures block numbers and the ending."""
+    return re.compile("(?:" + "|".join(map(re.escape, names)).replace(r"\{\}", r"(\d+)") + r")(\.weight|\.bias)?")

@@ -1,0 +1,71 @@
+"""The one decoding loop. It steps any set of searches together, and lets new ones in as others end."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Protocol, Self
+
+import numpy as np
+
+from mirada.decoding.search import Feed, Search
+
+MAX_ROWS = 96  # sequences in a step; by here a step is bound by arithmetic, and more would only take memory
+
+
+class Network(Protocol):
+    @property
+    def cache_budget(self) -> int:
+        """How many tokens may be cached at once."""
+
+    def step(self, feeds: list[Feed]) -> np.ndarray: ...
+
+
+class Loop:
+    """Use it in a `with` block, so that an error or an abandoned stream frees the cache."""
+
+    def __init__(self, network: Network, searches: Iterable[Search] = ()) -> None:
+        self._network = network
+        self._waiting = deque(searches)
+        self._running: list[Search] = []
+
+    def step(self) -> bool:
+        """Move every running search on. Returns whether there was any."""
+        self._running = [search for search in self._running if search.live]
+        self._admit()
+        if not self._running:
+            return False
+        feeds = [search.feeds() for search in self._running]
+        logits, start = self._network.step([feed for group in feeds for feed in group]), 0
+        for search, group in zip(self._running, feeds, strict=True):
+            end = start + sum(feed.wanted for feed in group)
+            search.advance(logits[start:end])
+            start = end
+        return True
+
+    def finish(self) -> None:
+        while self.step():
+            pass
+
+    def _admit(self) -> None:
+        rows, budget = sum(search.width for search in self._running), None
+        while self._waiting:
+            search = self._waiting[0]
+            if self._running:
+                if rows + search.width > MAX_ROWS:
+                    return
+                budget = budget or self._network.cache_budget
+                if sum(map(_most_tokens, [search, *self._running])) > budget:
+                    return
+            if self._waiting.popleft().live:
+                self._running.append(search)
+                rows += search.width
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for search in [*self._running, *self._waiting]:
+            search.close()
+
+
+def _most_tokens(search: Search) -> int:
+    return search.prompt_length + search.width * (search.limit - search.prompt_length)

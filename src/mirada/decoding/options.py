@@ -1,0 +1,166 @@
+"""The decoding options: their ranges, and how a call's options combine with a checkpoint's."""
+
+import difflib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from mirada.errors import CheckpointError, InputError
+
+MAX_WIDTH = 256  # beams or samples of one prompt
+MAX_STOPS, MAX_STOP_LENGTH = 256, 4096
+SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+
+# Settings that would change the result, with the values at which they don't.
+UNIMPLEMENTED: dict[str, Any] = {
+    "typical_p": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "top_h": None,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0.0,
+    "guidance_scale": 1.0,
+    "sequence_bias": [],
+    "encoder_repetition_penalty": 1.0,
+    "encoder_no_repeat_ngram_size": 0,
+    "exponential_decay_length_penalty": None,
+}
+
+
+def _whole(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _option(default: Any, expected: str, valid: Callable[[Any], bool], tidy: Callable[[Any], Any]) -> Any:
+    return field(default=default, metadata={"expected": expected, "valid": valid, "tidy": tidy})
+
+
+def _count(default: int | None, least: int = 0, most: float = math.inf) -> Any:
+    expected = f"a whole number, {least} or more" if most == math.inf else f"a whole number from {least} to {most}"
+    return _option(default, expected, lambda value: _whole(value) and least <= value <= most, int)
+
+
+def _number(default: float, expected: str, valid: Callable[[Any], bool]) -> Any:
+    return _option(default, expected, lambda x: isinstance(x, Real) and not isinstance(x, bool) and valid(x), float)
+
+
+def _flag() -> Any:
+    return _option(False, "True or False", lambda value: isinstance(value, bool | np.bool_), bool)
+
+
+def _listed(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
+def _are_tokens(value: Any) -> bool:
+    return all(_whole(token) and token >= 0 for token in _listed(value))
+
+
+def _tokens() -> Any:
+    return _option((), "a token id or a list of them", _are_tokens, lambda value: tuple(map(int, _listed(value))))
+
+
+def _are_stops(value: Any) -> bool:
+    stops = _listed(value)
+    return len(stops) <= MAX_STOPS and all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The names, meanings and order of application are those of transformers."""
+
+    max_new_tokens: int | None = _count(None)
+    min_new_tokens: int | None = _count(None)
+    max_length: int | None = _count(None, least=1)
+    min_length: int = _count(0)
+    do_sample: bool = _flag()
+    temperature: float = _number(1.0, "a number, 0 or more", lambda x: 0 <= x < math.inf)
+    top_k: int = _count(0)
+    top_p: float = _number(1.0, "a number from 0 to 1", lambda x: 0 <= x <= 1)
+    min_p: float = _number(0.0, "a number from 0 to 1", lambda x: 0 <= x <= 1)
+    num_beams: int = _count(1, least=1, most=MAX_WIDTH)
+    length_penalty: float = _number(1.0, "a number from -20 to 20", lambda x: abs(x) <= 20)
+    early_stopping: bool | str = _option(False, 'True, False or "never"', lambda x: x in (True, False, "never"), lambda x: x)  # fmt: skip
+    no_repeat_ngram_size: int = _count(0)
+    repetition_penalty: float = _number(1.0, "a number from 1e-6 to 1e6", lambda x: 1e-6 <= x <= 1e6)
+    num_return_sequences: int = _count(1, least=1, most=MAX_WIDTH)
+    eos_token_id: tuple[int, ...] = _tokens()
+    forced_bos_token_id: tuple[int, ...] = _tokens()
+    forced_eos_token_id: tuple[int, ...] = _tokens()
+    suppress_tokens: tuple[int, ...] = _tokens()
+    begin_suppress_tokens: tuple[int, ...] = _tokens()
+    bad_words_ids: tuple[tuple[int, ...], ...] = _option(
+        (),
+        "a list of lists of token ids",
+        lambda words: all(isinstance(word, list | tuple) and word and _are_tokens(word) for word in _listed(words)),
+        lambda words: tuple(map(tuple, words)),
+    )
+    renormalize_logits: bool = _flag()
+    stop: tuple[str, ...] = _option(
+        (), f"up to {MAX_STOPS} texts of 1 to {MAX_STOP_LENGTH} characters", _are_stops, _listed
+    )
+    seed: int | None = _option(None, "a whole number", _whole, int)
+    speculate: bool = _option(True, "True or False", lambda value: isinstance(value, bool), bool)
+
+    @classmethod
+    def resolve(cls, asked: Mapping[str, Any], stored: Mapping[str, Any], vocabulary: int) -> "Options":
+        """`asked` is what the caller passed, and `stored` the checkpoint's generation settings. None means unset."""
+        for name in asked.keys() - FIELDS.keys():
+            close = difflib.get_close_matches(name, FIELDS, n=1)
+            raise InputError(f"There is no option {name}" + (f"; did you mean {close[0]}?" if close else ""))
+        chosen = {name: _checked(name, value, vocabulary) for name, value in asked.items() if value is not None}
+        values = _stored_defaults(stored, chosen, vocabulary) | chosen
+        if "do_sample" not in chosen and any(name in chosen for name in SAMPLING):
+            values["do_sample"] = True
+        if values.get("temperature") == 0:
+            values["do_sample"] = False
+        options = cls(**values)
+        if options.num_return_sequences > options.num_beams and not (options.do_sample and options.num_beams == 1):
+            raise InputError(f"num_return_sequences={options.num_return_sequences} needs as many beams, or sampling")
+        return options
+
+    def limit(self, prompt_length: int, context: int) -> int:
+        """The length, prompt included, at which generation stops."""
+        if self.max_new_tokens is not None:
+            return min(prompt_length + self.max_new_tokens, context)
+        if self.max_length is not None and prompt_length >= self.max_length:
+            raise InputError(
+                f"The prompt has {prompt_length:,} tokens, which leaves no room under max_length={self.max_length:,}; "
+                "set max_new_tokens"
+            )
+        return min(self.max_length or context, context)
+
+
+FIELDS = {option.name: option.metadata for option in fields(Options)}
+
+
+def _checked(name: str, value: Any, vocabulary: int) -> Any:
+    if not FIELDS[name]["valid"](value):
+        raise InputError(f"{name} must be {FIELDS[name]['expected']}, not {repr(value)[:60]}")
+    value = FIELDS[name]["tidy"](value)
+    if isinstance(value, tuple) and name != "stop":
+        highest = max((max(_listed(item)) for item in value), default=0)
+        if highest >= vocabulary:
+            raise InputError(f"{name} has the id {highest}, but the model has only {vocabulary:,} tokens")
+    return value
+
+
+def _stored_defaults(stored: Mapping[str, Any], chosen: Mapping[str, Any], vocabulary: int) -> dict[str, Any]:
+    for name, harmless in UNIMPLEMENTED.items():
+        if stored.get(name) not in (None, harmless):
+            raise CheckpointError(f"The model's generation settings use {name}, which Mirada doesn't implement")
+    values = {**stored, "stop": stored.get("stop_strings"), "seed": None}
+    for total, new in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
+        if total in chosen:
+            values[new] = None
+    if _are_tokens(ends := values.get("eos_token_id")):  # a model can't write an end token that it lacks
+        values["eos_token_id"] = [token for token in _listed(ends) if token < vocabulary]
+    unset = (name for name in FIELDS if name not in chosen and values.get(name) is not None)
+    try:
+        return {name: _checked(name, values[name], vocabulary) for name in unset}
+    except InputError as error:
+        raise CheckpointError(f"In the model's generation settings, {error}") from None

@@ -1,0 +1,85 @@
+"""What greedy decoding, sampling and beam search share."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from mirada.decoding.options import Options
+from mirada.decoding.rules import apply_rules
+from mirada.decoding.text import TextStream
+from mirada.errors import CheckpointError
+from mirada.ops.cpu import select
+
+
+class State(Protocol):
+    """Whatever a network caches about the tokens that it has been fed."""
+
+    @property
+    def length(self) -> int: ...
+    def fork(self) -> Self: ...
+    def truncate(self, length: int) -> None: ...
+    def release(self) -> None: ...
+
+
+class Feed(NamedTuple):
+    state: Any  # the network's own kind of State
+    tokens: np.ndarray
+    wanted: int = 1  # logits come back for this many of the last tokens
+
+
+@dataclass(eq=False)
+class Branch:
+    """One continuation of a prompt."""
+
+    ids: np.ndarray  # the prompt's too
+    text: TextStream
+    state: State
+    score: float = 0.0
+    finish_reason: str | None = None
+
+
+class Search(ABC):
+    """The work on one prompt. It says what to feed the network, and moves on when it gets the logits."""
+
+    def __init__(self, start: Branch, options: Options, limit: int, seed: int) -> None:
+        self.options, self.limit, self.seed = options, limit, seed
+        self.prompt_length = len(start.ids)
+        self.live: list[Branch] = [start]
+        self.results: list[Branch] = []
+        if self.prompt_length >= limit:
+            start.finish_reason = "length"
+            self.results = [start] * options.num_return_sequences
+            self.close()
+
+    @property
+    def width(self) -> int:
+        """The most branches that will be live at once."""
+        return max(self.options.num_beams, self.options.num_return_sequences)
+
+    def feeds(self) -> list[Feed]:
+        return [Feed(branch.state, branch.ids[branch.state.length :]) for branch in self.live]
+
+    @abstractmethod
+    def advance(self, logits: np.ndarray) -> None:
+        """Take the rows that `feeds` asked for, which may be overwritten."""
+
+    def close(self) -> None:
+        for branch in self.live:
+            branch.state.release()
+        self.live = []
+
+    def _normaliser(self, logits: np.ndarray) -> float:
+        if not math.isfinite(normaliser := select.log_sum_exp(logits)):
+            raise CheckpointError("The model's logits are not finite: its weights are damaged, or 16 bits overflowed")
+        return normaliser
+
+    def _apply_rules(self, scores: np.ndarray, branch: Branch) -> None:
+        apply_rules(scores, branch.ids, self.options, self.prompt_length, self.limit)
+
+    def _finish_reason(self, token: int, text: TextStream, length: int) -> str | None:
+        if text.stopped or token in self.options.eos_token_id:
+            return "stop"
+        return "length" if length >= self.limit else None

@@ -1,0 +1,23 @@
+"""The errors that a user can cause. Each message is one line that names the cause."""
+
+
+class MiradaError(Exception):
+    """Base of every error that a user can cause."""
+
+
+class CheckpointError(MiradaError):
+    """A model can't be found, read, understood or written."""
+
+
+class InputError(MiradaError, ValueError):
+    """A prompt, a file or an option is not acceptable."""
+
+
+class ResourceError(MiradaError):
+    """The machine lacks the memory or the device for the job."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's reason, short enough to quote in ours."""
+    reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    return (reason.strip().splitlines() or [type(error).__name__])[0][:200]

@@ -1,0 +1,1 @@
+"""What users bring: text to tokenize, and conversations."""

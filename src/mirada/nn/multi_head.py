@@ -1,0 +1,86 @@
+"""Multi-head attention: self, masked, grouped-query and cross."""
+
+from collections.abc import Callable
+
+from torch import nn
+
+from mirada.errors import InputError
+from mirada.nn.layers import Linear
+from mirada.nn.positions import RotaryPositions
+from mirada.ops import PLAIN, Heads, Mask, Ops, Rows, ScoreBias
+
+
+class MultiHeadAttention(nn.Module):
+    """Concat(head₁, …, head_h) W^O, where headᵢ = attention(x Wᵢ^Q, x Wᵢ^K, x Wᵢ^V).
+
+    causal      a token sees only itself and earlier tokens
+    window      a token sees only tokens that are fewer than this many positions away
+    cross       keys and values come from `memory`, an encoder's output, and not from x
+    kv_heads    groups of query heads share this many key-value heads, which shrinks the cache
+    rotary      positions, applied to queries and keys
+    head_norm   makes the norm that is applied to each head's queries and to its keys, from their size
+    scale       replaces 1 / √head_size
+    """
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        *,
+        causal: bool = False,
+        window: int | None = None,
+        cross: bool = False,
+        kv_heads: int | None = None,
+        head_size: int | None = None,
+        rotary: RotaryPositions | None = None,
+        head_norm: Callable[[int], nn.Module] | None = None,
+        scale: float | None = None,
+        bias: bool = True,
+        output_bias: bool | None = None,
+        dropout: float = 0.0,
+        weight_dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        kv_heads = kv_heads or heads
+        if heads < 1 or (head_size is None and width % heads):
+            raise InputError(f"A width of {width} can't be split among {heads} heads")
+        if heads % kv_heads:
+            raise InputError(f"{heads} query heads can't share {kv_heads} key-value heads evenly")
+        size = head_size or width // heads
+        self.heads = Heads(heads, kv_heads, size, size**-0.5 if scale is None else scale, Mask(causal, window))
+        self.cross, self.weight_dropout = cross, weight_dropout
+
+        # One matrix holds the projections of all heads, side by side.
+        self.query = Linear(width, heads * size, bias=bias)
+        self.key = Linear(width, kv_heads * size, bias=bias)
+        self.value = Linear(width, kv_heads * size, bias=bias)
+        self.output = Linear(heads * size, width, bias=bias if output_bias is None else output_bias, dropout=dropout)
+        self.query_norm = head_norm(size) if head_norm else None
+        self.key_norm = head_norm(size) if head_norm else None
+        self.rotary = rotary
+
+    def forward(
+        self, x: Rows, memory: Rows = None, *, bias: ScoreBias | None = None, plus: Rows = None, ops: Ops = PLAIN
+    ) -> Rows:
+        cross = self.cross or memory is not None
+        source = memory if cross else x
+        if source is None and ops is PLAIN:
+            raise InputError("Cross-attention needs `memory`, the tokens to attend to")
+
+        q = self.query(x, ops=ops)  # [..., token, head × size]
+        k, v = (None, None) if source is None else (self.key(source, ops=ops), self.value(source, ops=ops))
+        if self.query_norm and self.key_norm:
+            q, k = self.query_norm(q, ops=ops), self.key_norm(k, ops=ops)
+        if self.rotary:
+            q, k = self.rotary(q, ops=ops), self.rotary(k, ops=ops)
+
+        dropout = self.weight_dropout if self.training else 0.0
+        mixed = ops.attend(self, self.heads, q, k, v, cross=cross, bias=bias, dropout=dropout)
+        return self.output(mixed, plus=plus, ops=ops)
+
+    def remember(self, memory: Rows, ops: Ops) -> None:
+        """Cache the memory's keys and values, so that decoding steps can leave `memory` out."""
+        ops.remember(self, self.heads, self.key(memory, ops=ops), self.value(memory, ops=ops))
+
+    def extra_repr(self) -> str:
+        return f"{self.heads.count} heads of {self.heads.size}"

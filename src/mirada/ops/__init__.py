@@ -1,0 +1,6 @@
+"""The few operations that the network is written in, each in a PyTorch form (`plain`) and a Numba form (`cpu`)."""
+
+from mirada.ops.interface import Heads, Mask, Ops, Rotation, Rows, ScoreBias
+from mirada.ops.plain import PLAIN, PlainOps
+
+__all__ = ["PLAIN", "Heads", "Mask", "Ops", "PlainOps", "Rotation", "Rows", "ScoreBias"]

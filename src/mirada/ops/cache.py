@@ -1,0 +1,103 @@
+"""The key-value cache: a pool of one-token pages, called slots, that sequences share by counting references.
+
+A sequence is only a list of slots, so forking a beam or dropping rejected tokens copies no keys or values.
+"""
+
+import threading
+from collections.abc import Hashable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mirada.machine import require_memory
+from mirada.ops.interface import Heads
+
+RESERVE = 16  # slots that a sequence takes at a time, so that its tokens stay neighbours in memory
+KEPT_WHEN_IDLE = 128 * 2**20  # bytes; fresh memory costs page faults, so a small pool outlives its sequences
+NO_SLOTS = np.empty(0, np.int64)
+
+
+class Cache:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._references = np.zeros(0, np.int32)
+        self._layers: dict[Hashable, Tensor] = {}
+
+    @property
+    def slots_in_use(self) -> int:
+        return int(np.count_nonzero(self._references))
+
+    def storage(
+        self, layer: Hashable, heads: Heads, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
+    ) -> Tensor:
+        """One layer's memory, [kv head, slot, key or value, size], large enough for every slot handed out."""
+        old = self._layers.get(layer)
+        if old is None or old.shape[1] < len(self._references) or old.dtype != dtype:
+            new = torch.empty(heads.kv_count, len(self._references), 2, heads.size, dtype=dtype, device=device)
+            if old is not None:
+                new.narrow(1, 0, old.shape[1]).copy_(old)
+            self._layers[layer] = old = new
+        return old
+
+    def take(self, count: int) -> np.ndarray:
+        with self.lock:
+            free = np.flatnonzero(self._references == 0)
+            if len(free) < count:
+                self._grow(max(count - len(free), len(self._references) // 2, 256))
+                free = np.flatnonzero(self._references == 0)
+            slots = free[:count].copy()
+            self._references[slots] = 1
+            return slots
+
+    def share(self, slots: np.ndarray) -> None:
+        with self.lock:
+            self._references[slots] += 1
+
+    def drop(self, slots: np.ndarray) -> None:
+        with self.lock:
+            self._references[slots] -= 1
+            if not self._references.any() and self._bytes() > KEPT_WHEN_IDLE:
+                self._references, self._layers = np.zeros(0, np.int32), {}
+
+    def _grow(self, slots: int) -> None:
+        if self._layers and next(iter(self._layers.values())).is_cpu:
+            needed = self._bytes() // len(self._references) * slots
+            require_memory(needed, "A longer key-value cache", "use shorter texts, or fewer beams or samples")
+        self._references = np.concatenate([self._references, np.zeros(slots, np.int32)])
+
+    def _bytes(self) -> int:
+        return sum(storage.nbytes for storage in self._layers.values())
+
+
+class CachedSequence:
+    """The slots of one sequence's tokens, in order."""
+
+    def __init__(self, cache: Cache, slots: np.ndarray = NO_SLOTS) -> None:
+        self.cache = cache
+        self.length = len(slots)
+        self._slots = slots  # those past `length` are reserved, and never shared
+
+    @property
+    def slots(self) -> np.ndarray:
+        return self._slots[: self.length]
+
+    def extend(self, tokens: int) -> np.ndarray:
+        """Make room for more tokens, and return the slots of all."""
+        if (missing := self.length + tokens - len(self._slots)) > 0:
+            self._slots = np.concatenate([self._slots, self.cache.take(max(missing, RESERVE))])
+        self.length += tokens
+        return self.slots
+
+    def fork(self) -> "CachedSequence":
+        self.cache.share(self.slots)
+        return CachedSequence(self.cache, self.slots)
+
+    def truncate(self, length: int) -> None:
+        self.length = min(length, self.length)
+        self._slots, dropped = self.slots, self._slots[self.length :]
+        if len(dropped):
+            self.cache.drop(dropped)
+
+    def release(self) -> None:
+        self.truncate(0)

@@ -1,0 +1,61 @@
+"""exp and the activations, on vectors, to float32's accuracy."""
+
+import math
+
+from mirada.ops.cpu.compiler import inlined
+from mirada.ops.cpu.vectors import Vector, if_less, low_bits_as_exponent, maximum, multiply_add
+
+IDENTITY, RELU, GELU, GELU_TANH, SILU, TANH = range(6)
+ACTIVATIONS = {None: IDENTITY, "relu": RELU, "gelu": GELU, "gelu_tanh": GELU_TANH, "silu": SILU, "tanh": TANH}
+
+ROUNDER = (
+    1.5 * 2**23 + 127
+)  # adding it rounds to a whole number, and leaves that plus the exponent's bias in the low bits
+LN2_HIGH = 0.693359375  # has few enough bits to multiply exactly
+LN2_LOW = math.log(2) - LN2_HIGH
+LOG2_E, SQRT_HALF, SQRT_8_OVER_PI = 1 / math.log(2), math.sqrt(0.5), math.sqrt(8 / math.pi)
+
+
+@inlined
+def exp(x: Vector) -> Vector:
+    """For x ≤ 0. Exactly 1 at 0, and exactly 0 below -80, where products would turn into slow subnormal numbers."""
+    rounded = multiply_add(x, LOG2_E, ROUNDER)
+    n = rounded - ROUNDER
+    r = multiply_add(n, -LN2_LOW, multiply_add(n, -LN2_HIGH, x))  # x = n ln 2 + r
+    series = multiply_add(r, 1 / 5040, 1 / 720)
+    for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        series = multiply_add(series, r, coefficient)
+    return if_less(x, -80.0, 0.0, series * low_bits_as_exponent(rounded))
+
+
+@inlined
+def sigmoid(x: Vector) -> Vector:
+    small = exp(if_less(x, 0.0, x, 0.0 - x))
+    return if_less(x, 0.0, small, 1.0) / (1.0 + small)
+
+
+@inlined
+def normal_cdf(x: Vector) -> Vector:
+    """Through erfc, by formula 7.1.26 of Abramowitz and Stegun, whose error is under 1.5e-7."""
+    z = maximum(0.0 - x, x) * SQRT_HALF
+    t = 1.0 / multiply_add(z, 0.3275911, 1.0)
+    series = multiply_add(t, 1.061405429, -1.453152027)
+    for coefficient in (1.421413741, -0.284496736, 0.254829592):
+        series = multiply_add(series, t, coefficient)
+    tail = series * t * 0.5 * exp(x * x * -0.5)
+    return if_less(x, 0.0, tail, 1.0 - tail)
+
+
+@inlined
+def activate(x: Vector, kind: int) -> Vector:
+    if kind == IDENTITY:
+        return x
+    if kind == RELU:
+        return maximum(0.0, x)
+    if kind == GELU:
+        return x * normal_cdf(x)
+    if kind == GELU_TANH:  # (1 + tanh u) / 2 = sigmoid(2u)
+        return x * sigmoid(x * multiply_add(x * x, 0.044715 * SQRT_8_OVER_PI, SQRT_8_OVER_PI))
+    if kind == SILU:
+        return x * sigmoid(x)
+    return multiply_add(sigmoid(x + x), 2.0, -1.0)

@@ -1,0 +1,63 @@
+"""The linear layer, over weights packed as [panel, input, 64 outputs], with bias, activation, gate and residual."""
+
+from functools import cache
+
+from mirada.ops.cpu.compiler import subroutine
+from mirada.ops.cpu.functions import activate
+from mirada.ops.cpu.kernel import Kernel
+from mirada.ops.cpu.memory import Pointer, fields, floats, record_at
+from mirada.ops.cpu.target import LANES, PANEL, TILE_ROWS
+from mirada.ops.cpu.tile import CACHE_LINE, multiply_panel
+from mirada.ops.cpu.vectors import ITEM_BYTES, load, store
+
+LINEAR = fields("x weight y inputs outputs bias activation times times_stride plus")
+BLOCK_ROWS = 192
+SCRATCH_BYTES = BLOCK_ROWS * PANEL * 4
+
+# A panel is read in slabs. While one is multiplied by every row, the next is prefetched. Few rows wait for memory, and
+# want slabs that fit the first-level cache; many rows wait for arithmetic, and want long runs from the second level.
+FEW_ROWS = 48
+SMALL_SLAB, LARGE_SLAB = 8 * 2**10, 256 * 2**10
+
+
+@cache
+def linear_kernel(storage: str) -> Kernel:
+    step_bytes = PANEL * ITEM_BYTES[storage]
+
+    def linear(address: int, first: int, last: int, panel: int, scratch: int) -> None:
+        op = record_at(address, LINEAR)
+        tiles = (last - first + TILE_ROWS - 1) // TILE_ROWS
+        slab_depth = (SMALL_SLAB if last - first <= FEW_ROWS else LARGE_SLAB) // step_bytes
+        pace = (CACHE_LINE + tiles - 1) // tiles
+        for start in range(0, op.inputs, slab_depth):
+            depth = min(slab_depth, op.inputs - start)
+            slab = op.weight + (panel * op.inputs + start) * step_bytes
+            for tile in range(tiles):
+                row = first + tile * TILE_ROWS
+                rows = min(TILE_ROWS, last - row)
+                x, sums = op.x + (row * op.inputs + start) * 4, scratch + (row - first) * PANEL * 4
+                ahead = slab + depth * step_bytes + depth * step_bytes * tile // tiles
+                operands = (x, op.inputs * 4, slab, step_bytes, sums, PANEL * 4, depth, start, ahead, pace)
+                multiply_panel(storage, rows, operands)
+                if start + depth == op.inputs:
+                    _finish(address, floats(sums), row, rows, panel * PANEL)
+
+    return Kernel(linear, LINEAR)
+
+
+@subroutine
+def _finish(address: int, sums: Pointer, first: int, rows: int, start: int) -> None:
+    op = record_at(address, LINEAR)
+    outputs, activation, bias, times, plus, out = op.outputs, op.activation, op.bias, op.times, op.plus, op.y
+    for row in range(first, first + rows):
+        for column in range(start, min(start + PANEL, outputs), LANES):
+            left, place = outputs - column, row * outputs + column
+            y = load(sums + ((row - first) * PANEL + column - start), LANES)
+            if bias:
+                y = y + load(floats(bias) + column, left)
+            y = activate(y, activation)
+            if times:
+                y = y * load(floats(times) + (row * op.times_stride + column), left)
+            if plus:
+                y = y + load(floats(plus) + place, left)
+            store(floats(out) + place, y, left)

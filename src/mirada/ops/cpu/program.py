@@ -1,0 +1,115 @@
+"""A recorded forward pass: a table of instructions, whose addresses and row counts are filled in for each batch."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mirada.ops.batch import Batch
+from mirada.ops.cpu.kernel import HEADER, INSTRUCTION_WORDS, Kernel
+from mirada.ops.cpu.target import LANES
+from mirada.ops.cpu.team import Team
+
+
+@dataclass
+class Call:
+    """One run of a program."""
+
+    batch: Batch
+    inputs: tuple[np.ndarray, ...]
+    results: dict["Variable", Any] = field(default_factory=dict)  # also keeps arrays alive while kernels read them
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """An argument that differs from batch to batch: a number, or an array, which is passed as its address."""
+
+    compute: Callable[[Call], Any]
+
+    def __call__(self, call: Call) -> Any:
+        if self not in call.results:
+            call.results[self] = self.compute(call)
+        return call.results[self]
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Stands for an activation [rows, width] while recording. Unless it has a `home`, it lives in the workspace."""
+
+    rows: Variable
+    width: int
+    home: Variable | None = None
+
+
+@dataclass
+class Instruction:
+    kernel: Kernel
+    arguments: dict[str, Any]  # the header's and the kernel's: numbers, Variables, Buffers, or None for no address
+    phase: int
+
+
+class Program:
+    def __init__(self, instructions: list[Instruction], outputs: list[Buffer], scratch_bytes: int) -> None:
+        self._instructions = instructions  # they own the weights that the table points to
+        self._scratch_bytes = scratch_bytes
+        for output in outputs:
+            output.home = output.home or _fresh_array(output)
+        self._outputs = [output.home for output in outputs if output.home]
+        starts, self._floats_per_row = _share_workspace(instructions)
+        self._starts = np.array(list(starts.values()), np.int64)
+        self._row_counts = {buffer.rows for buffer in starts}
+
+        self._table = np.zeros((len(instructions), INSTRUCTION_WORDS), np.int64)
+        blanks: dict[int, Hashable] = {}  # a place in the table -> what goes there
+        for number, instruction in enumerate(instructions):
+            ends_phase = number + 1 == len(instructions) or instructions[number + 1].phase != instruction.phase
+            arguments = {"code": instruction.kernel.code, "ends_phase": ends_phase, **instruction.arguments}
+            for word, (name, kind, *_) in enumerate(HEADER.descr + instruction.kernel.arguments.descr):
+                value = arguments[name]
+                if isinstance(value, Variable | Buffer):
+                    blanks[number * INSTRUCTION_WORDS + word] = getattr(value, "home", None) or value
+                else:
+                    self._table[number].view(kind)[word] = _word(value)
+        self._variables = list(dict.fromkeys(blank for blank in blanks.values() if isinstance(blank, Variable)))
+        numbers: dict[Hashable, int] = {blank: number for number, blank in enumerate([*self._variables, *starts])}
+        self._places = np.array(list(blanks), np.int64)
+        self._fillers = np.array([numbers[blank] for blank in blanks.values()], np.int64)
+
+    def run(self, team: Team, batch: Batch, inputs: tuple[np.ndarray, ...]) -> list[np.ndarray]:
+        call = Call(batch, inputs)
+        words = np.array([_word(variable(call)) for variable in self._variables], np.int64)
+        row_bytes = 4 * max((rows(call) for rows in self._row_counts), default=0)
+        with team.lock:
+            addresses = team.workspace(self._floats_per_row * row_bytes) + self._starts * row_bytes
+            self._table.reshape(-1)[self._places] = np.concatenate([words, addresses])[self._fillers]
+            team.run(self._table, self._scratch_bytes)
+        return [output(call) for output in self._outputs]
+
+
+def _word(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.ctypes.data
+    return value.data_ptr() if hasattr(value, "data_ptr") else value or 0
+
+
+def _fresh_array(buffer: Buffer) -> Variable:
+    return Variable(lambda call: np.empty((buffer.rows(call), buffer.width), np.float32))
+
+
+def _share_workspace(instructions: list[Instruction]) -> tuple[dict[Buffer, int], int]:
+    """Where each buffer starts, and the size of all, in floats per row. A dead buffer's place is used again."""
+    lives: dict[Buffer, list[int]] = {}
+    for instruction in instructions:
+        for value in instruction.arguments.values():
+            if isinstance(value, Buffer) and value.home is None:
+                lives.setdefault(value, [instruction.phase] * 2)[1] = instruction.phase
+    starts: dict[Buffer, int] = {}
+    tenants: dict[int, Buffer] = {}
+    size = 0
+    for buffer, (born, _) in lives.items():
+        vacant = (start for start, old in tenants.items() if old.width == buffer.width and lives[old][1] < born)
+        starts[buffer] = start = next(vacant, size)
+        tenants[start] = buffer
+        size = max(size, start + buffer.width + -buffer.width % LANES)
+    return starts, size

@@ -1,0 +1,268 @@
+"""The operations in the form that computes nothing: each call writes down instructions for the kernels.
+
+Kernels trust their addresses, so every shape is checked here as it is recorded, and every index before each run.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mirada.errors import InputError
+from mirada.ops.batch import Context
+from mirada.ops.cpu import attention, linear, rowwise
+from mirada.ops.cpu.functions import ACTIVATIONS
+from mirada.ops.cpu.kernel import Kernel
+from mirada.ops.cpu.packing import STORAGE, Packed
+from mirada.ops.cpu.program import Buffer, Call, Instruction, Program, Variable
+from mirada.ops.cpu.target import PANEL
+from mirada.ops.interface import Heads, Rotation, ScoreBias
+
+UNLIMITED = 2**40
+
+
+class Recording:
+    """Pass it down a forward pass, on the buffers from `input`, and then call `finish`."""
+
+    def __init__(self, packed: Mapping[Tensor, Packed], cached: bool) -> None:
+        self._packed, self._cached = packed, cached
+        self._instructions: list[Instruction] = []
+        self._phase, self._scratch_bytes = 0, 0
+        self._written: set[Hashable] = set()  # by the current phase
+        self._shared: dict[Hashable, Any] = {}
+        self._all_rows = Variable(lambda call: call.batch.rows)
+        self._positions = Buffer(self._all_rows, 0, Variable(lambda call: call.batch.positions))
+
+    def input(self, number: int, example: np.ndarray) -> Buffer:
+        """Ids [row], whose buffer has width 0, or floats [row, width]."""
+        tail, dtype = example.shape[1:], np.int64 if example.ndim == 1 else np.float32
+
+        def checked(call: Call) -> np.ndarray:
+            _require(call.inputs[number].shape == (call.batch.rows, *tail), "an input")
+            return np.ascontiguousarray(call.inputs[number], dtype)
+
+        return Buffer(self._all_rows, sum(tail), Variable(checked))
+
+    def finish(self, outputs: list[Buffer]) -> Program:
+        return Program(self._instructions, outputs, self._scratch_bytes)
+
+    def positions(self, x: Buffer) -> Buffer:
+        return self._positions
+
+    def embed(
+        self, ids: Buffer, table: Tensor, *, offset: int = 0, scale: float = 1.0, plus: Buffer | None = None
+    ) -> Buffer:
+        assert ids.home and not ids.width
+        packed, y = self._packed.get(table), Buffer(ids.rows, table.shape[1])
+        stored = packed.panels if packed else table.detach().contiguous()
+        checked = _within(ids.home, lambda _: len(table) - offset)
+        kernel, panel = rowwise.embed_kernel(STORAGE[stored.dtype]), PANEL if packed else 1
+        _require(_alike(y, plus), "an embedding")
+        return self._add(kernel, y, ids=checked, table=stored, width=y.width, panel=panel, offset=offset, scale=scale, plus=plus)  # fmt: skip
+
+    def norm(self, x: Buffer, weight: Tensor, bias: Tensor | None, eps: float, centre: bool) -> Buffer:
+        width = len(weight)
+        _require(x.width % width == 0, "a norm")
+        vectors = {"weight": _vector(weight, width), "bias": _vector(bias, width)}
+        y = Buffer(x.rows, x.width)
+        return self._add(rowwise.NORM, y, x=x, width=width, runs=x.width // width, centre=centre, eps=eps, **vectors)
+
+    def linear(
+        self,
+        x: Buffer,
+        weight: Tensor,
+        bias: Tensor | None,
+        *,
+        activation: str | None = None,
+        dropout: float = 0.0,
+        times: Buffer | Tensor | None = None,
+        plus: Buffer | None = None,
+    ) -> Buffer:
+        packed = self._packed[weight]
+        y = Buffer(x.rows, packed.outputs)
+        gate = times if isinstance(times, Buffer) else None
+        _require(x.width == packed.panels.shape[1] and _alike(y, gate) and _alike(y, plus), "a linear layer")
+        self._scratch_bytes = max(self._scratch_bytes, linear.SCRATCH_BYTES)
+        return self._add(
+            linear.linear_kernel(STORAGE[packed.panels.dtype]),
+            y,
+            block=linear.BLOCK_ROWS,
+            parts=len(packed.panels),
+            x=x,
+            weight=packed.panels,
+            inputs=x.width,
+            outputs=y.width,
+            bias=_vector(bias, y.width),
+            activation=ACTIVATIONS[activation],
+            times=times if isinstance(times, Buffer) else _vector(times, y.width),
+            times_stride=y.width if gate else 0,
+            plus=plus,
+        )
+
+    def rotate(self, x: Buffer, rotation: Rotation) -> Buffer:
+        half = len(rotation.frequencies)
+        _require(x.width % (2 * half) == 0 and x.rows is self._all_rows, "a rotation")
+        turns = self._once(
+            rotation,
+            lambda: self._add(
+                rowwise.TURNS,
+                Buffer(x.rows, 2 * half),
+                positions=self._positions,
+                frequencies=_vector(rotation.frequencies, half),
+                half=half,
+                magnitude=rotation.magnitude,
+            ),
+        )
+        y = Buffer(x.rows, x.width)
+        return self._add(rowwise.ROTATE, y, x=x, turns=turns, half=half, heads=x.width // (2 * half))
+
+    def attend(
+        self,
+        layer: Hashable,
+        heads: Heads,
+        q: Buffer,
+        k: Buffer,
+        v: Buffer,
+        *,
+        cross: bool = False,
+        bias: ScoreBias | None = None,
+        dropout: float = 0.0,
+    ) -> Buffer:
+        y = Buffer(self._all_rows, heads.count * heads.size)
+        _require(_alike(y, q) and heads.count % heads.kv_count == 0, "the queries")
+        if cross or self._cached:
+            storage = self._storage(layer, heads, cross) if cross else self._store(layer, heads, k, v, cross)
+            capacity = self._capacity(storage, cross)
+            source = {
+                "keys": storage,
+                "values": Variable(lambda call: storage(call).data_ptr() + 4 * heads.size),
+                "head_stride": self._once((capacity, heads), lambda: Variable(lambda c: capacity(c) * 2 * heads.size)),
+                "slot_stride": 2 * heads.size,
+            }
+        else:
+            self._check_keys(heads, k, v)
+            source = {"keys": k, "values": v, "head_stride": heads.size, "slot_stride": k.width}
+        most = attention.queries_per_span(heads)
+        reach = heads.mask.window - 1 if heads.mask.window else UNLIMITED
+        self._scratch_bytes = max(self._scratch_bytes, attention.scratch_bytes(heads))
+        return self._add(
+            attention.ATTEND,
+            y,
+            block=1,
+            parts=heads.kv_count,
+            q=q,
+            heads=heads.count,
+            group=heads.count // heads.kv_count,
+            size=heads.size,
+            scale=heads.scale,
+            behind=reach,
+            ahead=0 if heads.mask.causal else reach,
+            **source,
+            **self._once((cross, most), lambda: self._spans(cross, most)),
+            **self._once((bias, heads.count), lambda: _bias_arguments(bias, heads)),
+        )
+
+    def remember(self, layer: Hashable, heads: Heads, k: Buffer, v: Buffer) -> None:
+        self._store(layer, heads, k, v, cross=True)
+
+    def dropout(self, x: Buffer, rate: float) -> Buffer:
+        return x
+
+    def wanted(self, x: Buffer) -> Buffer:
+        """A look-up in x, as in an embedding table."""
+
+        def describe() -> tuple[Variable, Variable]:
+            rows = Variable(lambda call: np.arange(call.batch.rows) if call.batch.wanted is None else call.batch.wanted)
+            return _within(rows, self._all_rows), Variable(lambda call: len(rows(call)))
+
+        _require(x.rows is self._all_rows, "a choice of rows")
+        rows, count = self._once("wanted", describe)
+        kernel, y = rowwise.embed_kernel("float32"), Buffer(count, x.width)
+        return self._add(kernel, y, ids=rows, table=x, width=x.width, panel=1, offset=0, scale=1.0, plus=None)
+
+    def _add(self, kernel: Kernel, y: Any, **arguments: Any) -> Any:
+        """Record an instruction that writes y. It joins the current phase unless it reads what that phase writes."""
+        if any(value in self._written for value in arguments.values() if isinstance(value, Buffer | Variable)):
+            self._phase, self._written = self._phase + 1, set()
+        self._written.add(y)
+        defaults = {"y": y, "rows": getattr(y, "rows", self._all_rows), "block": rowwise.BLOCK_ROWS, "parts": 1}
+        self._instructions.append(Instruction(kernel, defaults | arguments, self._phase))
+        return y
+
+    def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """Share between layers what is the same for all of them."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def _check_keys(self, heads: Heads, k: Buffer, v: Buffer) -> None:
+        _require(_alike(k, v) and _alike(k, Buffer(self._all_rows, heads.kv_count * heads.size)), "keys and values")
+
+    def _storage(self, layer: Hashable, heads: Heads, cross: bool) -> Variable:
+        return Variable(lambda call: _context(call, cross).cache.storage(layer, heads))
+
+    def _capacity(self, storage: Variable, cross: bool) -> Variable:
+        return self._once(("capacity", cross), lambda: Variable(lambda call: storage(call).shape[1]))
+
+    def _store(self, layer: Hashable, heads: Heads, k: Buffer, v: Buffer, cross: bool) -> Variable:
+        self._check_keys(heads, k, v)
+        storage = self._storage(layer, heads, cross)
+        slots = self._once(("new", cross), lambda: Variable(lambda c: _context(c, cross).newest(c.batch.lengths)))
+        sizes = {"capacity": self._capacity(storage, cross), "heads": heads.kv_count, "size": heads.size}
+        return self._add(rowwise.STORE, storage, k=k, v=v, slots=slots, **sizes)
+
+    def _spans(self, cross: bool, most: int) -> dict[str, Variable]:
+        def plan(call: Call) -> np.ndarray:
+            batch = call.batch
+            keys = [len(slots) for slots in _context(call, cross).slots] if cached else batch.lengths
+            return attention.plan_spans(batch.lengths, batch.starts, keys, most)
+
+        def slots(call: Call) -> np.ndarray:
+            return np.concatenate(_context(call, cross).slots) if cached else np.arange(call.batch.rows)
+
+        cached, spans = cross or self._cached, Variable(plan)
+        return {"spans": spans, "rows": Variable(lambda call: len(spans(call))), "slots": Variable(slots)}
+
+
+def _context(call: Call, cross: bool) -> Context:
+    context = call.batch.memory if cross else call.batch.past
+    assert context
+    return context
+
+
+def _require(fits: bool, what: str) -> None:
+    if not fits:
+        raise InputError(f"The shapes of {what} don't fit together")
+
+
+def _alike(buffer: Buffer, other: Buffer | None) -> bool:
+    return other is None or (other.rows is buffer.rows and other.width == buffer.width)
+
+
+def _vector(values: Tensor | None, length: int) -> Tensor | None:
+    if values is None:
+        return None
+    _require(values.shape == (length,), "a layer's parameters")
+    return values.detach().to("cpu", torch.float32).contiguous()
+
+
+def _within(indices: Variable, limit: Callable[[Call], int]) -> Variable:
+    def checked(call: Call) -> np.ndarray:
+        values = np.ascontiguousarray(indices(call), np.int64)
+        if len(values) and values.view(np.uint64).max() >= limit(call):  # unsigned, so negative ones count too
+            raise InputError(f"An id or position is outside the model's table of {limit(call):,}")
+        return values
+
+    return Variable(checked)
+
+
+def _bias_arguments(bias: ScoreBias | None, heads: Heads) -> dict[str, Any]:
+    if bias is None:
+        return {"bias": None, "bias_columns": 0, "bias_origin": 0, "bias_relative": 0}
+    _require(len(bias.table) == heads.count, "a score bias")
+    table = F.pad(bias.table.detach().float(), (PANEL, PANEL), mode="replicate").contiguous()
+    origin = bias.origin + PANEL
+    return {"bias": table, "bias_columns": table.shape[1], "bias_origin": origin, "bias_relative": bias.relative}

@@ -1,0 +1,128 @@
+"""Choosing from a row of scores in a few passes over it, without sorting the vocabulary."""
+
+import math
+
+import numpy as np
+
+from mirada.ops.cpu.compiler import compiled, inlined
+from mirada.ops.cpu.functions import exp
+from mirada.ops.cpu.memory import Pointer, doubles, floats, integers
+from mirada.ops.cpu.target import LANES, PANEL
+from mirada.ops.cpu.vectors import Vector, if_less, lane_numbers, largest, load, maximum, splat, total
+
+GOLDEN, SCRAMBLE_1, SCRAMBLE_2 = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
+
+def log_sum_exp(scores: np.ndarray) -> float:
+    """What to subtract from scores to get log-probabilities. Not finite if a score is NaN or +inf."""
+    scores = np.ascontiguousarray(scores, np.float32)
+    return float(compiled(_log_sum_exp, "float64(int64, int64)").ctypes(scores.ctypes.data, len(scores)))
+
+
+def best(scores: np.ndarray, count: int) -> np.ndarray:
+    """The places of the `count` highest scores above -inf, highest first. The earlier place wins a tie."""
+    scores, places = np.ascontiguousarray(scores, np.float32), np.empty(max(count, 1), np.int64)
+    kernel = compiled(_best, "int64(int64, int64, int64, int64)").ctypes
+    return places[: min(count, kernel(scores.ctypes.data, len(scores), places.ctypes.data, len(places)))]
+
+
+def nucleus_floor(weights: np.ndarray, share: float) -> float:
+    """The highest weight such that it and all above it make up `share` of the total. The largest weight must be 1."""
+    weights = np.ascontiguousarray(weights, np.float32)
+    kernel = compiled(_nucleus_floor, "float64(int64, int64, float64)").ctypes
+    return float(kernel(weights.ctypes.data, len(weights), share))
+
+
+def noise(tokens: np.ndarray, seed: int, sample: int, position: int) -> np.ndarray:
+    """An exponentially distributed number for each token, which depends on these four values and on nothing else."""
+    tokens, uniform = np.ascontiguousarray(tokens, np.int64), np.empty(len(tokens))
+    kernel = compiled(_uniform, "void(int64, int64, int64, uint64, uint64, uint64)").ctypes
+    kernel(tokens.ctypes.data, len(tokens), uniform.ctypes.data, seed % 2**64, sample, position)
+    return -np.log(uniform)
+
+
+@inlined
+def _load_scores(scores: Pointer, left: int) -> Vector:
+    loaded = load(scores, left)
+    return loaded if left >= LANES else if_less(lane_numbers(), left, loaded, -np.inf)
+
+
+@inlined
+def _highest(scores: Pointer, count: int) -> float:
+    peaks = splat(-np.inf)
+    for i in range(0, count, LANES):
+        peaks = maximum(_load_scores(scores + i, count - i), peaks)
+    return largest(peaks)
+
+
+def _log_sum_exp(address: int, count: int) -> float:
+    scores = floats(address)
+    peak, weight_sum = _highest(scores, count), 0.0
+    for start in range(0, count, 1024):  # short float32 sums, so that small weights aren't rounded away
+        sums = splat(0.0)
+        for i in range(start, min(start + 1024, count), LANES):
+            sums = sums + exp(_load_scores(scores + i, count - i) - peak)
+        weight_sum += total(sums)
+    return peak + math.log(weight_sum)
+
+
+def _best(address: int, count: int, out: int, wanted: int) -> int:
+    scores, places = floats(address), integers(out)
+    found, bar = 0, -np.inf
+    for start in range(0, count, PANEL):
+        if _highest(scores + start, min(PANEL, count - start)) <= bar:
+            continue
+        for i in range(start, min(start + PANEL, count)):
+            if scores[i] > bar:
+                found = min(found + 1, wanted)
+                rank = found - 1
+                while rank and scores[places[rank - 1]] < scores[i]:
+                    places[rank] = places[rank - 1]
+                    rank -= 1
+                places[rank] = i
+                if found == wanted:
+                    bar = scores[places[wanted - 1]]
+    return found
+
+
+@inlined
+def _weight_from(weights: Pointer, count: int, floor: float) -> float:
+    weight_sum = 0.0
+    for start in range(0, count, 1024):
+        sums = splat(0.0)
+        for i in range(start, min(start + 1024, count), LANES):
+            loaded = load(weights + i, count - i)
+            sums = sums + if_less(loaded, floor, 0.0, loaded)
+        weight_sum += total(sums)
+    return weight_sum
+
+
+def _nucleus_floor(address: int, count: int, share: float) -> float:
+    """Bisection on a logarithmic scale, until no float32 lies between the bounds."""
+    weights = floats(address)
+    needed = share * _weight_from(weights, count, 0.0)
+    enough, too_high = np.float32(1e-30), np.float32(1.0000001)
+    while True:
+        middle = np.float32(math.sqrt(np.float64(enough) * np.float64(too_high)))
+        if not enough < middle < too_high:
+            return float(enough)
+        if _weight_from(weights, count, float(middle)) >= needed:
+            enough = middle
+        else:
+            too_high = middle
+
+
+@inlined
+def _scramble(state: np.uint64, value: np.uint64) -> np.uint64:
+    """The SplitMix64 generator's output number `value` from `state`."""
+    bits = state + (value + np.uint64(1)) * GOLDEN
+    bits = (bits ^ (bits >> np.uint64(30))) * SCRAMBLE_1
+    bits = (bits ^ (bits >> np.uint64(27))) * SCRAMBLE_2
+    return bits ^ (bits >> np.uint64(31))
+
+
+def _uniform(tokens: int, count: int, out: int, seed: np.uint64, sample: np.uint64, position: np.uint64) -> None:
+    state = _scramble(_scramble(_scramble(np.uint64(0), seed), sample), position)
+    for i in range(count):
+        bits = _scramble(state, np.uint64(integers(tokens)[i]))
+        doubles(out)[i] = (np.int64(bits >> np.uint64(12)) + 0.5) * 2.0**-52  # never 0 or 1

@@ -1,0 +1,40 @@
+"""What the processor that Numba compiles for can do. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES override it."""
+
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+from numba.core import codegen, config
+
+LANES = 16  # floats in one of our vectors, on every target; LLVM splits it over narrower registers
+PANEL = 4 * LANES  # columns of a weight panel, and keys in an attention tile
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    registers: int  # how many of our vectors fit in the register file
+    fused: bool  # multiply and add with one rounding
+    widens_half: bool  # float16 to float32 in hardware
+
+    @property
+    def tile_rows(self) -> int:
+        """Six rows hide the latency of a multiply-add; two registers stay free for the operands."""
+        return min(6, self.registers - 2)
+
+
+def _detect() -> Target:
+    if TRIPLE.startswith(("aarch64", "arm64")):
+        return Target("NEON", registers=8, fused=True, widens_half=True)
+    features = set(FEATURES.split(","))
+    if "+avx512f" in features:
+        return Target("AVX-512", registers=32, fused=True, widens_half=True)
+    if {"+avx2", "+fma"} <= features:
+        return Target("AVX2", registers=8, fused=True, widens_half="+f16c" in features)
+    return Target("generic", registers=4, fused=False, widens_half=False)
+
+
+TRIPLE: str = llvm.get_process_triple()
+CPU: str = config.CPU_NAME or llvm.get_host_cpu_name()
+FEATURES: str = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+TARGET = _detect()
+TILE_ROWS = TARGET.tile_rows

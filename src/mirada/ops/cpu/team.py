@@ -1,0 +1,87 @@
+"""The threads that run programs, and the working memory that they reuse."""
+
+import atexit
+import ctypes
+import os
+import sys
+import threading
+from functools import cache
+
+import numpy as np
+
+from mirada.ops.cpu import schedule
+from mirada.ops.cpu.compiler import compiled
+
+ALIGNMENT = 128
+
+
+def aligned_bytes(count: int) -> np.ndarray:
+    """Uninitialised memory that starts on a cache line. NumPy asks for huge pages when it is large."""
+    memory = np.empty(count + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + count]
+
+
+class Team:
+    """The calling thread and `threads - 1` helpers. Hold `lock` from `workspace` to the end of `run`."""
+
+    def __init__(self, threads: int) -> None:
+        self.lock = threading.Lock()
+        self._threads = threads
+        self._work = compiled(schedule.work, "void(int64, int64, int64)").ctypes
+        self._workspace = self._scratch = aligned_bytes(0)
+        self._board = aligned_bytes(8 * (schedule.RUNS + threads * schedule.LINE)).view(np.int64)
+        self._board[:] = 0
+        self._board[schedule.THREADS] = threads
+        give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+        self._board[schedule.YIELD] = ctypes.cast(give_way, ctypes.c_void_p).value
+        self._address = self._board.ctypes.data
+        self._alarms = [threading.Event() for _ in range(1, threads)]
+        self._helpers = [
+            threading.Thread(target=self._help, args=(number, alarm), name=f"mirada-{number}", daemon=True)
+            for number, alarm in enumerate(self._alarms, 1)
+        ]
+        for helper in self._helpers:
+            helper.start()
+        atexit.register(self._close)
+
+    def workspace(self, count: int) -> int:
+        """The address of at least `count` bytes for a program's activations."""
+        if count > len(self._workspace):
+            self._workspace = aligned_bytes(count)
+        return self._workspace.ctypes.data
+
+    def run(self, instructions: np.ndarray, scratch_bytes: int) -> None:
+        if scratch_bytes > self._board[schedule.SCRATCH_BYTES]:
+            each = scratch_bytes + -scratch_bytes % ALIGNMENT
+            self._scratch = aligned_bytes(each * self._threads)
+            self._board[[schedule.SCRATCH, schedule.SCRATCH_BYTES]] = self._scratch.ctypes.data, each
+        start = instructions.ctypes.data
+        self._board[schedule.END] = start + instructions.nbytes
+        for alarm in self._alarms:
+            alarm.set()
+        self._work(self._address, 0, start)
+
+    def _help(self, number: int, alarm: threading.Event) -> None:
+        while not self._board[schedule.CLOSING]:
+            alarm.wait()
+            alarm.clear()
+            self._work(self._address, number, 0)
+
+    def _close(self) -> None:
+        """No helper may be inside compiled code when the interpreter frees it."""
+        self._board[schedule.CLOSING] = 1
+        for helper, alarm in zip(self._helpers, self._alarms, strict=True):
+            if helper.is_alive():
+                alarm.set()
+                helper.join()
+
+
+@cache
+def team(threads: int) -> Team:
+    """Models that ask for as many threads share them, and take turns."""
+    return Team(threads)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=team.cache_clear)  # a child has none of its parent's threads

@@ -1,0 +1,194 @@
+"""The operations in plain PyTorch: for gradients, for GPUs, and as the oracle for the kernels."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mirada.ops.batch import Batch, Context
+from mirada.ops.interface import Heads, Mask, Rotation, ScoreBias
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+    "tanh": torch.tanh,
+}
+
+
+class PlainOps:
+    """For tensors [..., token, width]. `real` and `real_memory`, both [..., token], are False at padding."""
+
+    def __init__(self, real: Tensor | None = None, real_memory: Tensor | None = None) -> None:
+        self.real, self.real_memory = real, real_memory
+
+    def positions(self, x: Tensor) -> Tensor:
+        if self.real is not None:
+            return (self.real.cumsum(-1) - 1).clamp(min=0)
+        return torch.arange(x.shape[-2], device=x.device)
+
+    def embed(
+        self, ids: Tensor, table: Tensor, *, offset: int = 0, scale: float = 1.0, plus: Tensor | None = None
+    ) -> Tensor:
+        x = F.embedding(ids + offset, table) * scale
+        return x if plus is None else x + plus
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool) -> Tensor:
+        runs = x.unflatten(-1, (-1, len(weight)))
+        if centre:
+            return F.layer_norm(runs, weight.shape, weight, bias, eps).flatten(-2)
+        return F.rms_norm(runs, weight.shape, weight, eps).flatten(-2)
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        *,
+        activation: str | None = None,
+        dropout: float = 0.0,
+        times: Tensor | None = None,
+        plus: Tensor | None = None,
+    ) -> Tensor:
+        y = F.linear(x, weight, bias)
+        y = self.dropout(ACTIVATIONS[activation](y) if activation else y, dropout)
+        y = y if times is None else y * times
+        return y if plus is None else y + plus
+
+    def rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
+        frequencies = rotation.frequencies.to(x.device)
+        angles = self.positions(x)[..., None, None] * frequencies  # [..., token, 1, size / 2]
+        cos, sin = ((turn(angles) * rotation.magnitude).to(x.dtype) for turn in (torch.cos, torch.sin))
+        first, second = x.unflatten(-1, (-1, 2, len(frequencies))).unbind(-2)  # [..., token, head, size / 2]
+        return torch.stack([first * cos - second * sin, second * cos + first * sin], -2).flatten(-3)
+
+    def attend(
+        self,
+        layer: Hashable,
+        heads: Heads,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        cross: bool = False,
+        bias: ScoreBias | None = None,
+        dropout: float = 0.0,
+    ) -> Tensor:
+        real = self.real_memory if cross else self.real
+        query_positions = self.positions(q)
+        key_positions = torch.arange(k.shape[-2], device=k.device) if cross else query_positions
+        q, k, v = (_split(x, heads) for x in (q, k, v))
+        if real is None and bias is None and heads.mask == Mask(heads.mask.causal):  # PyTorch needs no matrix for these
+            return _mix(q, k, v, heads, dropout_p=dropout, is_causal=heads.mask.causal)
+        mask = _score_mask(heads, bias, query_positions, key_positions, real, q.dtype)
+        return _mix(q, k, v, heads, dropout_p=dropout, attn_mask=mask)
+
+    def remember(self, layer: Hashable, heads: Heads, k: Tensor, v: Tensor) -> None:
+        raise TypeError("Only a batch with a cache can remember; pass `memory` to cross-attention instead")
+
+    def dropout(self, x: Tensor, rate: float) -> Tensor:
+        return F.dropout(x, rate) if rate else x
+
+    def wanted(self, x: Tensor) -> Tensor:
+        return x
+
+
+PLAIN = PlainOps()
+
+
+class BatchOps(PlainOps):
+    """Inference on a `Batch`, whose tensors are [row, width]. Attention pads inside."""
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__()
+        self.batch = batch
+
+    def positions(self, x: Tensor) -> Tensor:
+        return torch.as_tensor(self.batch.positions, device=x.device)
+
+    def attend(
+        self,
+        layer: Hashable,
+        heads: Heads,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        cross: bool = False,
+        bias: ScoreBias | None = None,
+        dropout: float = 0.0,
+    ) -> Tensor:
+        context = self.batch.memory if cross else self.batch.past
+        if context is None:
+            slots, keys, values = self.batch.own_rows, _split(k, heads), _split(v, heads)
+        else:
+            if not cross:
+                self._store(context, layer, heads, k, v)
+            slots = context.slots
+            keys, values = context.cache.storage(layer, heads, q.dtype, q.device).unbind(2)  # [kv head, slot, size]
+
+        # Sequences with equally many queries go together, so only keys are padded.
+        groups = defaultdict(list)
+        for sequence, length in enumerate(self.batch.lengths):
+            groups[length].append(sequence)
+        mixed, positions, tensor = torch.empty_like(q), self.positions(q), partial(torch.as_tensor, device=q.device)
+        for group in groups.values():
+            rows = tensor(np.stack([self.batch.own_rows[sequence] for sequence in group]))
+            counts = [len(slots[sequence]) for sequence in group]
+            seen = tensor(np.stack([np.resize(slots[sequence], max(counts)) for sequence in group]))
+            key_positions = torch.arange(max(counts), device=q.device)
+            real = key_positions < tensor(counts)[:, None]
+            mask = _score_mask(heads, bias, positions[rows], key_positions, real, q.dtype)
+            k, v = keys[:, seen].transpose(0, 1), values[:, seen].transpose(0, 1)
+            mixed[rows] = _mix(_split(q[rows], heads), k, v, heads, attn_mask=mask)
+        return mixed
+
+    def remember(self, layer: Hashable, heads: Heads, k: Tensor, v: Tensor) -> None:
+        assert self.batch.memory
+        self._store(self.batch.memory, layer, heads, k, v)
+
+    def dropout(self, x: Tensor, rate: float) -> Tensor:
+        return x
+
+    def wanted(self, x: Tensor) -> Tensor:
+        return x if self.batch.wanted is None else x[torch.as_tensor(self.batch.wanted, device=x.device)]
+
+    def _store(self, context: Context, layer: Hashable, heads: Heads, k: Tensor, v: Tensor) -> None:
+        slots = torch.as_tensor(context.newest(self.batch.lengths), device=k.device)
+        pairs = torch.stack([_split(k, heads), _split(v, heads)], 2)
+        context.cache.storage(layer, heads, k.dtype, k.device)[:, slots] = pairs
+
+
+def _split(x: Tensor, heads: Heads) -> Tensor:
+    """[..., token, head × size] -> [..., head, token, size]"""
+    return x.unflatten(-1, (-1, heads.size)).transpose(-3, -2)
+
+
+def _mix(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: Heads,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+) -> Tensor:
+    grouped = heads.count != heads.kv_count
+    mixed = F.scaled_dot_product_attention(
+        q, k, v, attn_mask, dropout_p, is_causal, scale=heads.scale, enable_gqa=grouped
+    )
+    return mixed.transpose(-3, -2).flatten(-2)
+
+
+def _score_mask(
+    heads: Heads, bias: ScoreBias | None, queries: Tensor, keys: Tensor, real: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """Mask and bias as PyTorch takes them, [..., head or 1, query, key], from the positions of queries and keys."""
+    allowed = heads.mask.allows(queries, keys)
+    allowed = (allowed if real is None else allowed & real[..., None, :]).unsqueeze(-3)
+    return allowed if bias is None else torch.where(allowed, bias.between(queries, keys).to(dtype), -torch.inf)

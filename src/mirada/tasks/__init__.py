@@ -1,0 +1,1 @@
+"""One file for each task: text in, result out."""

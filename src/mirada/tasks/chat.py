@@ -1,0 +1,65 @@
+"""Answering a conversation. The latest one stays cached, so its next turn reads only what is new."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mirada.decoding import Branch, Options, Sampling, TextStream
+from mirada.errors import InputError
+from mirada.inputs.chat_template import Message, render_chat
+from mirada.runtime.state import State
+from mirada.tasks.generate import Job, Stream, new_search, resolve, run
+from mirada.tasks.loaded import Loaded
+from mirada.tasks.prompts import prompt_ids
+from mirada.tasks.results import Generation
+
+
+def chat(
+    model: Loaded, conversations: list[Any], asked: Mapping[str, Any], variables: Mapping[str, Any]
+) -> list[Generation]:
+    options = _options(model, asked)
+    return run(
+        model, [_job(model, messages, options, variables, len(conversations) == 1) for messages in conversations]
+    )
+
+
+def stream_chat(model: Loaded, messages: Any, asked: Mapping[str, Any], variables: Mapping[str, Any]) -> Stream:
+    return Stream(model, _job(model, messages, _options(model, asked), variables, alone=True))
+
+
+def _options(model: Loaded, asked: Mapping[str, Any]) -> Options:
+    if not model.tokenizer.chat_template:
+        raise InputError(
+            f"{model.name} has no chat template; use generate, or a chat model such as HuggingFaceTB/SmolLM2-135M-Instruct"
+        )
+    # Some checkpoints name the token that ends a turn only in their tokenizer.
+    ends = {*resolve(model, {}).eos_token_id, model.tokenizer.special_id("eos_token")} - {None}
+    return resolve(model, asked, eos_token_id=list(ends))
+
+
+def _job(model: Loaded, messages: Any, options: Options, variables: Mapping[str, Any], alone: bool) -> Job:
+    tokenizer, engine = model.tokenizer, model.engine
+    prompt = render_chat(tokenizer.chat_template or "", _checked(messages), {**tokenizer.special, **variables})
+    ids = prompt_ids(model, prompt, special_tokens=False)  # the template writes the start token, if there is one
+    options.limit(len(ids), model.context)  # refuses before any cache is taken
+    state = engine.resume(ids) if alone else engine.start()
+    search = new_search(model, ids, options, TextStream.after([], model.decode, options.stop), state)
+
+    def keep(branch: Branch) -> None:
+        assert isinstance(branch.state, State)
+        engine.keep((branch.ids, branch.state))
+
+    if alone and isinstance(search, Sampling):
+        search.on_finish = keep
+    return Job(search, prompt)
+
+
+def _checked(messages: Any) -> list[Message]:
+    if isinstance(messages, str):
+        return [{"role": "user", "content": messages}]
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError('A conversation is a text, or a list of messages such as {"role": "user", "content": "Hi"}')
+    for number, message in enumerate(messages, 1):
+        valid = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+        if not valid or not (isinstance(message.get("content"), str) or message.get("tool_calls")):
+            raise InputError(f'Message {number} needs a "role" and a "content", both text')
+    return list(messages)

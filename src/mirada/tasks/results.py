@@ -1,0 +1,22 @@
+"""What the tasks return."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+@dataclass
+class Generation:
+    text: str  # only what is new
+    token_ids: list[int]  # likewise, with the end token if one came
+    full_text: str
+    finish_reason: str  # "stop" or "length"
+    score: float  # the summed log-probability; for beams, divided by length ** length_penalty
+    alternatives: list["Generation"] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Label(NamedTuple):
+    label: str
+    score: float
