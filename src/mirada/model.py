@@ -71,7 +71,7 @@ class Model:
 
     @property
     def network(self) -> torch.nn.Module:
-        """The plain module. Edits to it can't be detected, so from here on the model runs on PyTorch, until `freeze`."""
+        """The plain module. Edits to it can't be detected, so the model now runs on PyTorch, until `freeze`."""
         self._loaded.engine.thaw()
         return self._loaded.checkpoint.network
 

@@ -52,11 +52,12 @@ def _cached(name: str, revision: str | None) -> Path | None:
 
 
 def _download(name: str, revision: str | None, check: Callable[[Path], object]) -> Path:
-    from huggingface_hub import hf_hub_download, list_repo_tree
+    from huggingface_hub import hf_hub_download, list_repo_tree, model_info
 
     def fetch(file: str) -> Path:
         return Path(hf_hub_download(name, file, revision=revision))
 
+    model_info(name, revision=revision, timeout=15)  # fails at once without a network, where the rest keep retrying
     sizes = {entry.path: getattr(entry, "size", 0) for entry in list_repo_tree(name, revision=revision, recursive=True)}
     listed = next((file for file in WEIGHT_NAMES if file in sizes), None)
     if listed is None or "config.json" not in sizes:

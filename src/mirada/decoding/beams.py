@@ -45,7 +45,8 @@ class BeamSearch(Search):
         """The best continuations of all beams, best first, and enough that `num_beams` of them aren't end tokens."""
         options = self.options
         per_beam = max(2, 1 + len(options.eos_token_id))
-        count, found = per_beam * options.num_beams, []
+        count = per_beam * options.num_beams
+        found: list[tuple[float, float, Branch, int]] = []
         for number, (branch, scores) in enumerate(zip(self.live, logits, strict=True)):
             scores -= np.float32(self._normaliser(scores))
             self._apply_rules(scores, branch)

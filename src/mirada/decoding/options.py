@@ -84,7 +84,9 @@ class Options:
     min_p: float = _number(0.0, "a number from 0 to 1", lambda x: 0 <= x <= 1)
     num_beams: int = _count(1, least=1, most=MAX_WIDTH)
     length_penalty: float = _number(1.0, "a number from -20 to 20", lambda x: abs(x) <= 20)
-    early_stopping: bool | str = _option(False, 'True, False or "never"', lambda x: x in (True, False, "never"), lambda x: x)  # fmt: skip
+    early_stopping: bool | str = _option(
+        False, 'True, False or "never"', lambda x: x in (True, False, "never"), lambda x: x
+    )
     no_repeat_ngram_size: int = _count(0)
     repetition_penalty: float = _number(1.0, "a number from 1e-6 to 1e6", lambda x: 1e-6 <= x <= 1e6)
     num_return_sequences: int = _count(1, least=1, most=MAX_WIDTH)

@@ -1,6 +1,5 @@
 """Tokens to text, as they come: whole characters only, and nothing of a stop text."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -54,4 +53,4 @@ class TextStream:
         if new.startswith(old):
             return new[len(old) :]
         # The prompt ended in half a character, or stray bytes have spoilt a run of byte tokens.
-        return new[len(os.path.commonprefix([old, new])) :] if old.endswith(UNFINISHED) else self.decode(tokens)
+        return new[len(old.rstrip(UNFINISHED)) :] if old.endswith(UNFINISHED) else self.decode(tokens)

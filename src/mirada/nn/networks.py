@@ -38,7 +38,7 @@ class LanguageModel(nn.Module):
 
 
 class EncoderDecoder(nn.Module):
-    """The encoder reads the source; the decoder reads the target so far, looks at the source, and scores what's next."""
+    """The encoder reads the source; the decoder reads the target so far, looks at the source, and scores words."""
 
     def __init__(self, encoder: Stack, decoder: Stack, *, tied: bool = True, head_bias: bool = False) -> None:
         super().__init__()

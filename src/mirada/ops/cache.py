@@ -62,7 +62,7 @@ class Cache:
 
     def _grow(self, slots: int) -> None:
         if self._layers and next(iter(self._layers.values())).is_cpu:
-            needed = self._bytes() // len(self._references) * slots
+            needed = self._bytes() * slots // max(1, len(self._references))
             require_memory(needed, "A longer key-value cache", "use shorter texts, or fewer beams or samples")
         self._references = np.concatenate([self._references, np.zeros(slots, np.int32)])
 

@@ -42,9 +42,9 @@ class Kernels:
         return self._packed[parameter].unpack() if parameter in self._packed else parameter.data
 
     def run(self, forward: Forward, batch: Batch, *inputs: np.ndarray) -> list[np.ndarray]:
-        key = (forward, batch.past is None, len(inputs))
+        key = (forward, batch.past is None, batch.wanted is None, len(inputs))
         if key not in self._programs:
-            ops = Recording(self._packed, cached=batch.past is not None)
+            ops = Recording(self._packed, batch)
             outputs = forward(*(ops.input(number, example) for number, example in enumerate(inputs)), ops=ops)
             self._programs[key] = ops.finish(_listed(outputs))
         return self._programs[key].run(team(self.threads), batch, inputs)

@@ -29,7 +29,7 @@ def stream_chat(model: Loaded, messages: Any, asked: Mapping[str, Any], variable
 def _options(model: Loaded, asked: Mapping[str, Any]) -> Options:
     if not model.tokenizer.chat_template:
         raise InputError(
-            f"{model.name} has no chat template; use generate, or a chat model such as HuggingFaceTB/SmolLM2-135M-Instruct"
+            f"{model.name} has no chat template; use generate, or a model such as HuggingFaceTB/SmolLM2-135M-Instruct"
         )
     # Some checkpoints name the token that ends a turn only in their tokenizer.
     ends = {*resolve(model, {}).eos_token_id, model.tokenizer.special_id("eos_token")} - {None}

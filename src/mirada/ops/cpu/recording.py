@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mirada.errors import InputError
-from mirada.ops.batch import Context
+from mirada.ops.batch import Batch, Context
 from mirada.ops.cpu import attention, linear, rowwise
 from mirada.ops.cpu.functions import ACTIVATIONS
 from mirada.ops.cpu.kernel import Kernel
@@ -27,8 +27,9 @@ UNLIMITED = 2**40
 class Recording:
     """Pass it down a forward pass, on the buffers from `input`, and then call `finish`."""
 
-    def __init__(self, packed: Mapping[Tensor, Packed], cached: bool) -> None:
-        self._packed, self._cached = packed, cached
+    def __init__(self, packed: Mapping[Tensor, Packed], like: Batch) -> None:
+        """The program will serve any batch that has a past, or wanted rows, if and only if `like` does."""
+        self._packed, self._cached, self._selects = packed, like.past is not None, like.wanted is not None
         self._instructions: list[Instruction] = []
         self._phase, self._scratch_bytes = 0, 0
         self._written: set[Hashable] = set()  # by the current phase
@@ -61,7 +62,9 @@ class Recording:
         checked = _within(ids.home, lambda _: len(table) - offset)
         kernel, panel = rowwise.embed_kernel(STORAGE[stored.dtype]), PANEL if packed else 1
         _require(_alike(y, plus), "an embedding")
-        return self._add(kernel, y, ids=checked, table=stored, width=y.width, panel=panel, offset=offset, scale=scale, plus=plus)  # fmt: skip
+        return self._add(
+            kernel, y, ids=checked, table=stored, width=y.width, panel=panel, offset=offset, scale=scale, plus=plus
+        )
 
     def norm(self, x: Buffer, weight: Tensor, bias: Tensor | None, eps: float, centre: bool) -> Buffer:
         width = len(weight)
@@ -174,13 +177,11 @@ class Recording:
     def wanted(self, x: Buffer) -> Buffer:
         """A look-up in x, as in an embedding table."""
 
-        def describe() -> tuple[Variable, Variable]:
-            rows = Variable(lambda call: np.arange(call.batch.rows) if call.batch.wanted is None else call.batch.wanted)
-            return _within(rows, self._all_rows), Variable(lambda call: len(rows(call)))
-
+        if not self._selects:
+            return x
         _require(x.rows is self._all_rows, "a choice of rows")
-        rows, count = self._once("wanted", describe)
-        kernel, y = rowwise.embed_kernel("float32"), Buffer(count, x.width)
+        rows = _within(Variable(lambda call: call.batch.wanted), self._all_rows)
+        kernel, y = rowwise.embed_kernel("float32"), Buffer(Variable(lambda call: len(rows(call))), x.width)
         return self._add(kernel, y, ids=rows, table=x, width=x.width, panel=1, offset=0, scale=1.0, plus=None)
 
     def _add(self, kernel: Kernel, y: Any, **arguments: Any) -> Any:

@@ -14,6 +14,11 @@ from mirada.ops.cpu.compiler import compiled
 
 ALIGNMENT = 128
 
+if sys.platform == "win32":
+    give_way = ctypes.windll.kernel32.SwitchToThread
+else:
+    give_way = ctypes.CDLL(None).sched_yield
+
 
 def aligned_bytes(count: int) -> np.ndarray:
     """Uninitialised memory that starts on a cache line. NumPy asks for huge pages when it is large."""
@@ -33,8 +38,7 @@ class Team:
         self._board = aligned_bytes(8 * (schedule.RUNS + threads * schedule.LINE)).view(np.int64)
         self._board[:] = 0
         self._board[schedule.THREADS] = threads
-        give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-        self._board[schedule.YIELD] = ctypes.cast(give_way, ctypes.c_void_p).value
+        self._board[schedule.YIELD] = ctypes.cast(give_way, ctypes.c_void_p).value or 0
         self._address = self._board.ctypes.data
         self._alarms = [threading.Event() for _ in range(1, threads)]
         self._helpers = [

@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PINNED := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint
+
+demo: .venv/installed
+	$(BIN)/mirada chat -m HuggingFaceTB/SmolLM2-135M-Instruct --max-new-tokens 120 \
+		"Why is the sky blue? Answer in a few sentences."
+
+test: .venv/installed-for-tests
+	$(BIN)/pytest
+
+lint: .venv/installed-for-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PINNED) --editable .
+	touch $@
+
+.venv/installed-for-tests: .venv/installed
+	$(PINNED) --editable '.[test]'
+	touch $@

@@ -1,0 +1,52 @@
+import os
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+import hypothesis
+import pytest
+import tiny
+
+import mirada
+
+hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """name -> (folder, the transformers model that was saved there). Tests must change neither."""
+    made = {}
+
+    def get(name):
+        if name not in made:
+            folder = tmp_path_factory.mktemp(name)
+            made[name] = folder, tiny.save(name, folder)
+        return made[name]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def llama(saved):
+    return mirada.load(saved("llama")[0])
+
+
+@pytest.fixture(scope="session")
+def real():
+    """Loads a Hub model, and keeps the last two."""
+    loaded = {}
+
+    def get(name):
+        if name not in loaded:
+            try:
+                loaded[name] = mirada.load(name)
+            except mirada.CheckpointError as error:
+                if "Hugging Face Hub" not in str(error) and "downloading it failed" not in str(error):
+                    raise
+                pytest.skip(f"{name} can't be downloaded")
+            if len(loaded) > 2:
+                del loaded[next(iter(loaded))]
+        return loaded[name]
+
+    return get
