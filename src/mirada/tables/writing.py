@@ -1,0 +1,154 @@
+"""Writing rows with their results, so that a failure never loses the finished ones."""
+
+import itertools
+import shutil
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from mirada.errors import InputError, first_line
+from mirada.storage import check_target, staged
+from mirada.tables import encoders
+from mirada.tables.columns import unique
+from mirada.tables.formats import output_format
+from mirada.tables.rows import Dialect, Row, Table, tell
+
+
+class Writer:
+    def __init__(self, stream: BinaryIO, encoder: encoders.Encoder, like: Table | None, added: Sequence[str]) -> None:
+        self._stream, self._encoder, self._added = stream, encoder, list(added)
+        self._done = (0, 0)  # rows and bytes, set together so that an interruption can't part them
+        self._started = False
+        if like is not None:
+            self._start(like.columns)
+
+    @property
+    def rows(self) -> int:
+        return self._done[0]
+
+    def write(self, row: Row, results: Mapping[str, Any]) -> None:
+        """`results` uses the names in `added`; one that is missing is an empty result."""
+        self._start(list(row.cells))
+        self._append(self._encoder.row(row, [results.get(name) for name in self._added]), rows=1)
+
+    def flush(self) -> None:
+        self._stream.flush()
+
+    def _start(self, columns: list[str]) -> None:
+        if not self._started:
+            self._append(self._encoder.start(columns, unique(self._added, columns)))
+            self._started = True
+
+    def _append(self, data: bytes, rows: int = 0) -> None:
+        sent = 0
+        while sent < len(data):
+            sent += self._stream.write(data[sent:])
+        self._done = (self._done[0] + rows, self._done[1] + len(data))
+
+    def _end(self) -> None:
+        self._start([])
+        self._append(self._encoder.end())
+        self.flush()
+
+    def _complete(self, written: Path) -> None:
+        """Make a valid file of the rows that were written whole. If this is interrupted, it can be called again."""
+        if not self._stream.closed:
+            self._stream.seek(self._stream.truncate(self._done[1]))
+            self._end()
+            self._stream.close()
+        self._encoder.finish(written, self.rows)
+
+
+@contextmanager
+def write_table(
+    target: Path | None,
+    *,
+    like: Table | None,
+    added: Sequence[str],
+    format: str | None = None,
+    overwrite: bool = False,
+) -> Iterator[Writer]:
+    """A writer to a file or, for None, to standard output. Without `like`, the first row's cells give the columns."""
+    format = output_format(target, format, like.format if like else "text")
+    if target is None or (target.exists() and not target.is_file() and not target.is_dir()):
+        output = _to_stream(target, format, like, added)
+    else:
+        output = _to_file(target, format, like, added, overwrite)
+    yield from output
+
+
+def _to_stream(target: Path | None, format: str, like: Table | None, added: Sequence[str]) -> Iterator[Writer]:
+    if format in ("xlsx", "npy"):
+        raise InputError(f"The {format} format needs a file; name one with --out")
+    sys.stdout.flush()
+    try:
+        with target.open("wb") if target else nullcontext(sys.stdout.buffer) as stream:
+            writer = Writer(stream, _encoder(format, like, to_file=False), like, added)
+            try:
+                yield writer
+            finally:
+                writer._end()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise InputError(f"Can't write {target or 'the output'}: {first_line(error)}") from None
+
+
+def _to_file(target: Path, format: str, like: Table | None, added: Sequence[str], overwrite: bool) -> Iterator[Writer]:
+    if target.is_dir():
+        raise InputError(f"{target} is a folder; give the name of a file")
+    check_target(target, overwrite)
+    if like and like.source and like.sheets > 1 and target.exists() and target.samefile(like.source):
+        raise InputError(f"Writing over {target} would lose its other sheets; choose another name")
+    # Unbuffered, so that the rows counted as written are there even if the disk then fills.
+    with staged(target) as written, written.open("wb", buffering=0) as stream:
+        if target.exists():
+            shutil.copymode(target, written)
+        writer = Writer(stream, _encoder(format, like, to_file=True), like, added)
+        complete = False
+        try:
+            yield writer
+            writer._complete(written)
+            complete = True
+            check_target(target, overwrite)  # it may have appeared during a long run
+            written.replace(target.resolve())
+        except BaseException:
+            if writer.rows and written.exists():
+                if not complete:
+                    writer._complete(written)
+                partial = written.replace(_claim_partial_name(target))
+                tell(f"Stopped early; the rows finished so far ({writer.rows:,}) are in {partial}")
+            raise
+
+
+def _claim_partial_name(target: Path) -> Path:
+    for number in itertools.count(1):
+        path = target.resolve().with_name(f"{target.stem}.partial{f'-{number}' * (number > 1)}{target.suffix}")
+        with suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            break
+    return path
+
+
+def _encoder(format: str, like: Table | None, *, to_file: bool) -> encoders.Encoder:
+    dialect = like.dialect if like else Dialect()
+    match format:
+        case "csv":
+            if like and like.format == "tsv":
+                dialect = Dialect()
+            return encoders.DelimitedEncoder(dialect, bom=to_file)  # Excel needs the BOM to show accents
+        case "tsv":
+            return encoders.DelimitedEncoder(Dialect("\t"), bom=False)
+        case "jsonl":
+            return encoders.JsonLinesEncoder()
+        case "json":
+            return encoders.JsonArrayEncoder()
+        case "npy":
+            return encoders.NpyEncoder()
+        case "xlsx":
+            from mirada.tables.workbook_encoder import WorkbookEncoder
+
+            return WorkbookEncoder()
+    return encoders.TextEncoder(keep_lines=like is not None and like.whole)
