@@ -1,51 +1,186 @@
 """Text to token ids and back, from a checkpoint's tokenizer files."""
 
+import operator
 from collections.abc import Iterable, Mapping
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple, cast
 
 import tokenizers
 
-from mirada.errors import CheckpointError, InputError, first_line
-from mirada.storage import parse_settings
+from mirada.errors import CheckpointError, InputError
+from mirada.inputs.tokenizer_formats import main_file, read, reading
+from mirada.inputs.tokenizer_sentencepiece import MarianEncoder, marian_vocabulary
+from mirada.inputs.tokenizer_settings import Settings
 
-SPECIAL_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+LARGEST_ID = 2**32 - 1  # that the library can hold
+FEW_TEXTS = 2  # up to this many, waking the library's threads costs more than it saves
+
+
+class Pieces(NamedTuple):
+    ids: list[int]
+    offsets: list[tuple[int, int]]  # each token's slice of the text
+    words: list[int]  # each token's word, counted from 0
+
+
+class Wrapped(NamedTuple):
+    ids: list[int]
+    types: list[int]
+    first_start: int
+    second_start: int  # with no second text, where the first ends
+
+
+class Template:
+    """The special tokens around one text or a pair, found by wrapping stand-ins of one token each."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, pair: bool) -> None:
+        stand_ins = {"first": LARGEST_ID - 1, "second": LARGEST_ID}
+        probe = tokenizers.Tokenizer(tokenizers.models.WordLevel(stand_ins, "first"))
+        if backend.post_processor is not None:
+            probe.post_processor = backend.post_processor
+        wrapped = probe.encode("first", "second" if pair else None)
+        texts = {token: text for text, token in enumerate(stand_ins.values())}
+        # Each slot has a token type, and holds either a special token or one of the texts.
+        self.slots = [
+            (kind, token, texts.get(token)) for kind, token in zip(wrapped.type_ids, wrapped.ids, strict=True)
+        ]
+        self.overhead = sum(text is None for _, _, text in self.slots)
+
+    def fill(self, *texts: list[int]) -> Wrapped:
+        ids: list[int] = []
+        types: list[int] = []
+        starts = {}
+        for kind, token, text in self.slots:
+            starts[text] = len(ids)
+            ids.extend([token] if text is None else texts[text])
+            types += [kind] * (len(ids) - len(types))
+        first_start = starts.get(0, 0)
+        return Wrapped(ids, types, first_start, starts.get(1, first_start + len(texts[0])))
 
 
 class Tokenizer:
-    def __init__(self, files: Mapping[str, bytes]) -> None:
-        settings: dict[str, Any] = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            settings |= parse_settings(files.get(name, b"{}"), name)
-        if "tokenizer.json" not in files:
-            raise CheckpointError("The model has no tokenizer files, so it takes only token ids")
-        try:
-            self.backend = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
-        except Exception as error:  # the library raises the bare class
-            raise CheckpointError(f"tokenizer.json is damaged: {first_line(error)}") from None
-        self.backend.no_truncation()
-        self.backend.no_padding()
-        named = {role: settings[role] for role in SPECIAL_ROLES if settings.get(role)}
-        self.special = {role: token["content"] if isinstance(token, dict) else token for role, token in named.items()}
-        template = (
-            files["chat_template.jinja"].decode() if "chat_template.jinja" in files else settings.get("chat_template")
-        )
-        if isinstance(template, list):
-            template = next((named["template"] for named in template if named["name"] == "default"), None)
-        self.chat_template: str | None = template
+    """Nothing changes after loading, so threads can share one."""
 
-    def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
-        try:
-            return self.backend.encode(text, add_special_tokens=special_tokens).ids
-        except (TypeError, UnicodeError):
-            raise InputError(f"Expected valid Unicode text, not {ascii(text)[:60]}") from None
+    def __init__(self, files: Mapping[str, bytes], model_type: str = "") -> None:
+        if (name := main_file(files)) is None:
+            raise CheckpointError("The model has no tokenizer files, so it takes only token ids")
+        self._file = name
+        settings = Settings(files)
+        self.chat_template = settings.chat_template()
+        self.max_length = settings.max_length()
+        with reading(name):
+            self.backend, self.special = read(name, settings, model_type)
+            self._single, self._pair = Template(self.backend, pair=False), Template(self.backend, pair=True)
+        added = self.backend.get_added_tokens_decoder()
+        self.special_ids = {at for at, token in added.items() if token.special}
+        self._size = max(self.backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
+        self._target = self.backend  # the vocabulary that the model writes in
+        self._marian: dict[str, MarianEncoder] = {}
+        if name == "source.spm":
+            self._add_marian(settings)
+
+    def _add_marian(self, settings: Settings) -> None:
+        if settings.flag("separate_vocabs", "target_vocab.json" in settings.files):
+            if "target_vocab.json" not in settings.files:
+                raise CheckpointError("The tokenizer has separate vocabularies, but target_vocab.json is missing")
+            with reading("target_vocab.json"):
+                self._target = marian_vocabulary(settings, "target_vocab.json")
+                self._target.add_special_tokens(list(self.special.values()))
+        for side, vocabulary in (("source", self.backend), ("target", self._target)):
+            with reading(f"{side}.spm"):
+                self._marian[side] = MarianEncoder(settings.files[f"{side}.spm"], vocabulary)
+
+    @staticmethod
+    def available(files: Mapping[str, bytes]) -> bool:
+        return main_file(files) is not None
+
+    def __len__(self) -> int:
+        return self._size
+
+    def encode(self, text: str | tuple[str, str], *, special_tokens: bool = True) -> list[int]:
+        """A tuple is a pair of texts."""
+        parts = self.encode_many(list(text) if isinstance(text, tuple) and len(text) == 2 else [_checked_text(text)])
+        return self.wrap(*parts).ids if special_tokens else [token for part in parts for token in part]
+
+    def encode_many(self, texts: list[str]) -> list[list[int]]:
+        """Without special tokens; `wrap` adds them."""
+        if isinstance(texts, str) or not isinstance(texts, Iterable):
+            raise InputError(f"Expected a list of texts, not {_shown(texts)}")
+        texts = [_checked_text(text) for text in texts]
+        if self._marian:
+            return [self._marian["source"](text) for text in texts]
+        with reading(self._file):
+            if len(texts) <= FEW_TEXTS:
+                return [self.backend.encode(text, add_special_tokens=False).ids for text in texts]
+            return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_target(self, text: str) -> list[int]:
+        """As a decoder would write it, special tokens included."""
+        return self.wrap(self._marian["target"](_checked_text(text))).ids if self._marian else self.encode(text)
+
+    def split(self, text: str) -> Pieces:
+        """The tokens with their places in the text, without special tokens."""
+        if self._marian:
+            raise InputError("A Marian tokenizer can't say where its tokens are in the text")
+        with reading(self._file):
+            found = self.backend.encode(_checked_text(text), add_special_tokens=False)
+        return Pieces(found.ids, found.offsets, cast(list[int], found.word_ids))  # only a template's tokens lack one
+
+    def wrap(self, first: list[int], second: list[int] | None = None) -> Wrapped:
+        """Put the special tokens around one tokenized text or a pair."""
+        return self._single.fill(first) if second is None else self._pair.fill(first, second)
+
+    def overhead(self, pair: bool) -> int:
+        """How many special tokens `wrap` adds."""
+        return (self._pair if pair else self._single).overhead
 
     def decode(self, ids: Iterable[int], *, special_tokens: bool = False) -> str:
-        return self.backend.decode([int(token) for token in ids], skip_special_tokens=not special_tokens)
-
-    def special_id(self, role: str) -> int | None:
-        return self.backend.token_to_id(self.special[role]) if role in self.special else None
+        """Models pad their vocabularies, so an id past the tokenizer's end is no error: it has no text."""
+        known = [token for token in _checked_ids(ids) if token <= LARGEST_ID]
+        return self._target.decode(known, skip_special_tokens=not special_tokens)
 
     def piece(self, token: int) -> str:
         """One token's text as it reads after a word, with its leading space."""
-        before = self.encode("a", special_tokens=False)
-        return self.decode([*before, token], special_tokens=True).removeprefix(self.decode(before, special_tokens=True))
+        ids, text = self._word
+        return self.decode([*ids, token], special_tokens=True).removeprefix(text)
+
+    @cached_property
+    def _word(self) -> tuple[list[int], str]:
+        ids = self._marian["target"]("a") if self._marian else self.encode("a", special_tokens=False)
+        return ids, self.decode(ids, special_tokens=True)
+
+    def tokens(self, ids: Iterable[int], *, target: bool = False) -> list[str]:
+        """The vocabulary's own strings; empty past its end. `target` is for a decoder with a vocabulary of its own."""
+        vocabulary = self._target if target else self.backend
+        return [vocabulary.id_to_token(min(token, LARGEST_ID)) or "" for token in _checked_ids(ids)]
+
+    def token_id(self, token: str) -> int | None:
+        return self.backend.token_to_id(_checked_text(token))
+
+    def special_id(self, role: str) -> int | None:
+        """`role` is a key of `special`, such as "eos_token"."""
+        return self.token_id(self.special[role]) if role in self.special else None
+
+
+def _checked_text(text: Any) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"Expected text, not {_shown(text)}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"Expected valid Unicode text, but it has the lone surrogate {text[error.start]!a}") from None
+    return text
+
+
+def _checked_ids(ids: Any) -> list[int]:
+    try:
+        listed = ids.tolist() if hasattr(ids, "tolist") else ids
+        checked = [-1 if isinstance(token, bool) else operator.index(token) for token in listed]
+        if not isinstance(ids, str | bytes) and min(checked, default=0) >= 0:
+            return checked
+    except TypeError:
+        pass
+    raise InputError(f"Expected a flat list of token ids, each a whole number from 0, not {_shown(ids)}")
+
+
+def _shown(value: Any) -> str:
+    return " ".join(ascii(value)[:200].split())[:60]

@@ -1,0 +1,123 @@
+"""SentencePiece files: converted for T5, XLM-R and LLaMA, and run as they are for Marian."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, cast
+
+import tokenizers
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
+
+from mirada.errors import CheckpointError
+from mirada.inputs.tokenizer_settings import Settings
+
+SPACE = "▁"
+UNKNOWN, CONTROL, USER_DEFINED = 2, 3, 4  # kinds of piece
+UNIGRAM, BYTE_PAIRS = 1, 2  # kinds of model
+MOST_SENTINELS = 100_000
+
+
+def convert(name: str, settings: Settings, family: str) -> tokenizers.Tokenizer:
+    """Converting, instead of calling SentencePiece, gives added tokens and offsets as in every other format."""
+    from sentencepiece import sentencepiece_model_pb2
+
+    stored = sentencepiece_model_pb2.ModelProto.FromString(settings.files[name])  # type: ignore[attr-defined]
+    pieces = [(piece.piece, piece.score) for piece in stored.pieces]
+    marked = [piece for piece in stored.pieces if piece.type in (UNKNOWN, CONTROL, USER_DEFINED)]
+    unknown = next((piece.piece for piece in marked if piece.type == UNKNOWN), None)
+    if unknown is None:
+        raise CheckpointError(f"{name} is damaged: it is not a whole SentencePiece model")
+    added = [AddedToken(piece.piece, normalized=False, special=piece.type != USER_DEFINED) for piece in marked]
+    if family == "xlmroberta":  # fairseq renumbered the first pieces, and put the mask last
+        pieces = [("<s>", 0.0), ("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *pieces[3:], ("<mask>", 0.0)]
+    elif family == "t5":  # the sentinels count down from the last id
+        count = min(settings.get("extra_ids", int, 100), MOST_SENTINELS)
+        sentinels = [f"<extra_id_{number}>" for number in reversed(range(count))]
+        pieces += [(text, 0.0) for text in sentinels]
+        added += [AddedToken(text, special=True) for text in sentinels]
+
+    backend = tokenizers.Tokenizer(_model(name, stored.trainer_spec, pieces, unknown))
+    rules = stored.normalizer_spec
+    steps: list[Any] = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    if family == "llama":
+        if rules.remove_extra_whitespaces:
+            steps.append(normalizers.Replace(tokenizers.Regex(r"\A +| +\z| +(?= )"), ""))
+        keep_spaces(backend, settings, rules.add_dummy_prefix)
+    else:
+        split_at_spaces(backend)
+        backend.decoder = _byte_decoder(prefix=True) if stored.trainer_spec.byte_fallback else decoders.Metaspace()
+    backend.normalizer = normalizers.Sequence(steps)
+    backend.add_tokens(added)
+    return backend
+
+
+def split_at_spaces(backend: tokenizers.Tokenizer) -> None:
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+
+
+def keep_spaces(backend: tokenizers.Tokenizer, settings: Settings, prefix: bool) -> None:
+    """LLaMA's way. `prefix` puts a space before the text; with `legacy`, also after each special token."""
+    prefix = settings.flag("add_prefix_space", prefix)
+    scheme = "never" if not prefix else "always" if settings.flag("legacy", False) else "first"
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    backend.decoder = _byte_decoder(prefix)
+
+
+def _byte_decoder(prefix: bool) -> decoders.Decoder:
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", left=int(prefix))])
+
+
+def _model(name: str, training: Any, pieces: list[tuple[str, float]], unknown: str) -> models.Model:
+    ids = {text: at for at, (text, _) in enumerate(pieces)}
+    if training.model_type == UNIGRAM:
+        return models.Unigram(pieces, ids[unknown], training.byte_fallback)
+    if training.model_type != BYTE_PAIRS:
+        raise CheckpointError(f"{name} is a word or character model; Mirada implements unigram and BPE models")
+    # SentencePiece stores no merges: it joins the two neighbours that make the best piece, the leftmost if they tie.
+    # Pieces that tie are runs of spaces, which therefore grow from the left.
+    ranked = sorted(
+        (-score, -cut, -len(text), text[:cut], text[cut:])
+        for text, score in pieces
+        for cut in range(1, len(text))
+        if text[:cut] in ids and text[cut:] in ids
+    )
+    merges = [(left, right) for *_, left, right in ranked]
+    return models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=training.byte_fallback)
+
+
+def marian_vocabulary(settings: Settings, name: str) -> tokenizers.Tokenizer:
+    """Numbers and decodes Marian's pieces. Cutting text into them is MarianEncoder's job."""
+    vocabulary = settings.parsed(name)
+    if "<unk>" not in vocabulary or not all(type(at) is int and at >= 0 for at in vocabulary.values()):
+        raise CheckpointError(f"{name} is damaged: it should give an id for each piece, and for <unk>")
+    backend = tokenizers.Tokenizer(models.WordLevel(vocabulary, "<unk>"))
+    backend.decoder = decoders.Metaspace()
+    return backend
+
+
+class MarianEncoder:
+    """One language's side. The ids come from a vocabulary that may hold pieces that this side's model doesn't know."""
+
+    def __init__(self, model: bytes, vocabulary: tokenizers.Tokenizer) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        self._model = SentencePieceProcessor()
+        self._model.LoadFromSerializedProto(model)
+        self._vocabulary = vocabulary
+        self._unknown = cast(int, vocabulary.token_to_id("<unk>"))
+        added = sorted((token.content for token in vocabulary.get_added_tokens_decoder().values()), key=len)
+        self._added = re.compile(f"({'|'.join(map(re.escape, reversed(added))) or '<unk>'})")
+
+    def __call__(self, text: str) -> list[int]:
+        ids = map(self._vocabulary.token_to_id, self._pieces(text))
+        return [self._unknown if token is None else token for token in ids]
+
+    def _pieces(self, text: str) -> Iterator[str]:
+        for at, part in enumerate(self._added.split(text)):
+            if at % 2:
+                yield part
+                continue
+            if part.startswith(">>") and "<<" in part:  # the language to translate into
+                language, _, part = part.partition("<<")
+                yield f"{language}<<"
+            yield from self._model.EncodeAsPieces(part)
