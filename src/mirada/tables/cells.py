@@ -51,8 +51,9 @@ def as_json(value: Any) -> str:
 
 
 def as_input(value: Any, *, strip: bool = True) -> str:
-    """The same text whichever system saved it: tokenizers tell apart the forms of accents and of line ends."""
+    """The same text whichever system saved it: tokenizers tell apart the forms of accents, spaces and line ends."""
     text = unicodedata.normalize("NFC", as_text(value)).replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\u00a0", " ").replace("\u202f", " ")
     return text.strip() if strip or text.isspace() else text
 
 

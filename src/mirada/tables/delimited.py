@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections import Counter
+import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
@@ -16,6 +16,7 @@ from mirada.tables.tabbed import TabbedRecords
 
 _DELIMITERS = "\t;,|"  # on a tie the first wins: text and decimals are full of commas
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_ONE_COLUMN = Record(0, [""])
 
 
 def delimited_table(source: Source, format: str, wanted: Sequence[Column], header: bool) -> Table:
@@ -37,11 +38,12 @@ def delimited_table(source: Source, format: str, wanted: Sequence[Column], heade
 
     records: Iterable[Record]
     if delimiter == "\t":
-        scout = TabbedRecords(body())
+        width = statistics.mode([line.count("\t") + 1 for line in sample if line.strip()] or [0])
+        scout = TabbedRecords(body(), width)
         if source.is_file:
             with suppress(InputError):  # it is raised again in its turn
                 any(scout.has_strays for _ in scout)
-        records = TabbedRecords(body(), scout.has_strays)
+        records = TabbedRecords(body(), width, scout.has_strays)
     else:
         spaced = header and len(columns) > 1 and delimiter.join(columns) != delimiter.join(map(str.lstrip, columns))
         records = _csv_records(source, body(), delimiter, spaced=spaced, one_column=len(columns) == 1)
@@ -58,7 +60,9 @@ def delimited_table(source: Source, format: str, wanted: Sequence[Column], heade
 def _split(lines: list[str], delimiter: str) -> list[list[str]]:
     if delimiter == "\t":
         return [record.cells for record in TabbedRecords(enumerate(lines))]
-    return list(csv.reader(lines, delimiter=delimiter))
+    with suppress(csv.Error):  # a cell past the limit, which is reported when its turn comes
+        return list(csv.reader(lines, delimiter=delimiter))
+    return [[]]
 
 
 def _sniff(sample: list[str], options: str, format: str, wanted: Sequence[Column], header: bool) -> tuple[str, list]:
@@ -67,29 +71,32 @@ def _sniff(sample: list[str], options: str, format: str, wanted: Sequence[Column
 
     def judge(delimiter: str) -> tuple[tuple, str, list[str]]:
         records = [Record(line, cells) for line, cells in enumerate(_split(sample, delimiter))]
-        filled = [record for record in records if record.filled] or [Record(0, [""])]
+        filled = [record for record in records if record.filled] or [_ONE_COLUMN]
         top = named_header(records, wanted)
         named = count_named(wanted, top.cells) if top else 0
-        if top is None:
-            width = Counter(len(record.cells) for record in filled).most_common(1)[0][0]
-            top = next(record for record in filled if len(record.cells) == width)
-            is_text = width < 2 or sum(len(record.cells) == width for record in filled) < 0.7 * len(filled)
-            # In prose, a comma has a space after it. Cutting there would lose the rest of each sentence.
-            is_prose = delimiter in ",;" and all(cell.startswith(" ") for cell in top.cells[1:])
-            if is_prose and (not header or top is not filled[0] or format == "tsv"):
-                is_text = True
-            if is_text:
-                top = filled[0] if header and not is_prose else Record(0, [""])
-        below = [record for record in filled if record.line >= top.line]
-        fitting = sum(len(record.cells) == len(top.cells) for record in below) / len(below)
+        top = top or _unnamed_top(filled, delimiter, header, spaced_header=header and format == "csv")
         is_table = len(top.cells) > 1
-        could_be = is_table or delimiter == usual or (format == "csv" and delimiter == ";")
-        return (named, is_table, could_be, fitting, delimiter == usual and not is_table), delimiter, top.cells
+        is_likely = is_table or delimiter == usual or (format == "csv" and delimiter == ";")
+        fitting = sum(len(record.cells) == len(top.cells) for record in filled if record.line >= top.line)
+        return (named, is_table, is_likely, fitting, delimiter == usual and not is_table), delimiter, top.cells
 
     if format == "tsv" and len(options) > 1 and (not header or any("\t" in line for line in sample)):
         options = "\t"
     _, delimiter, columns = max(map(judge, options), key=lambda judged: judged[0])
     return delimiter, columns
+
+
+def _unnamed_top(filled: list[Record], delimiter: str, header: bool, *, spaced_header: bool) -> Record:
+    """With no name to go by, the first row that is as wide as most are."""
+    width = statistics.mode(len(record.cells) for record in filled)
+    alike = [record for record in filled if len(record.cells) == width]
+    # In prose, a comma has a space after it. Cutting there would lose the rest of each sentence.
+    is_prose = width > 1 and delimiter in ",;" and all(cell.startswith(" ") for cell in alike[0].cells[1:])
+    if is_prose and not (spaced_header and alike[0] is filled[0]):
+        return _ONE_COLUMN
+    if width > 1 and len(alike) >= 0.7 * len(filled):
+        return alike[0]
+    return filled[0] if header else _ONE_COLUMN
 
 
 def _csv_records(

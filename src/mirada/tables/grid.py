@@ -8,7 +8,7 @@ from mirada.errors import InputError
 from mirada.tables.cells import Unusable, as_input, as_text, is_blank, is_number
 from mirada.tables.columns import MAX_COLUMNS, choose, count_named, listing, unique
 from mirada.tables.rows import Column, Dialect, Row, Table, tell
-from mirada.tables.source import Peeked
+from mirada.tables.source import HEAD_ROWS, Peeked
 
 
 class Record(NamedTuple):
@@ -52,7 +52,8 @@ def grid_table(
 ) -> Table:
     head = [record for record in records.head if record.filled]
     if not head:
-        raise records.fault or InputError(f"{name} is empty, or starts with {len(records.head)} empty rows")
+        cause = "is empty" if len(records.head) < HEAD_ROWS else f"has nothing in its first {HEAD_ROWS} rows"
+        raise records.fault or InputError(f"{name} {cause}")
     named = named_header(records.head, wanted) if header else None
     top = (named or _first_below_title(head)) if header else None
     body = [record for record in head if top is None or record.line > top.line]

@@ -12,17 +12,18 @@ _CELL = rf'(?:"{_INSIDE_QUOTES}"|[^"\t\r\n]*+)'
 _CELLS = re.compile(rf"\t({_CELL})")
 _WELL_QUOTED = re.compile(rf"{_CELL}(?:\t{_CELL})*+")
 _ENDS_IN_QUOTES = re.compile(rf'(?:{_CELL}\t)*+"{_INSIDE_QUOTES}')
-_CONVINCING_LINES = 50  # this many full rows in a row are not the inside of one cell
+_CONVINCING_LINES = 1000  # this many full rows in a row are not the inside of one cell
 
 
 class TabbedRecords:
     """Quotes count as quoting only in a record that a spreadsheet could have written just so."""
 
-    def __init__(self, lines: Iterable[Line], has_strays: bool = False) -> None:
+    def __init__(self, lines: Iterable[Line], width: int = 0, has_strays: bool = False) -> None:
         self.has_strays = has_strays  # some quote in the file can't be quoting
         self._lines = iter(lines)
         self._put_back: deque[Line] = deque()
-        self._width = 0
+        self._width = width  # of the rows around the one being read
+        self._at_top = True
         self._quotes_all_text = False
 
     def __iter__(self) -> Iterator[Record]:
@@ -37,6 +38,7 @@ class TabbedRecords:
                     self._put_back.extendleft(reversed(lines[1:]))
             if len(cells) > 1:
                 self._width = len(cells)
+            self._at_top = self._at_top and len(cells) < self._width
             yield Record(number, cells)
 
     def _next_line(self) -> Line | None:
@@ -62,8 +64,8 @@ class TabbedRecords:
             return None
         cells = _CELLS.findall(f"\t{text}")
         inner = [cell[1:-1] for cell in cells if cell.startswith('"')]
-        all_quoted = len(inner) == len(cells)
-        if all_quoted and not self._width and not self.has_strays:
+        all_quoted = len(inner) == len(cells) and not self.has_strays
+        if all_quoted and self._at_top and len(lines) == 1:
             self._quotes_all_text = True
         fits = len(cells) == self._width and (len(lines) == 1 or all_quoted)
         if not fits and all(self._is_full_row(line) for line in lines if line.strip("\r\n")):

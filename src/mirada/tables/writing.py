@@ -2,7 +2,9 @@
 
 import itertools
 import shutil
+import signal
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -53,7 +55,7 @@ class Writer:
         self.flush()
 
     def _complete(self, written: Path) -> None:
-        """Make a valid file of the rows that were written whole. If this is interrupted, it can be called again."""
+        """Make a valid file of the rows that were written whole. If this fails, it can be tried again."""
         if not self._stream.closed:
             self._stream.seek(self._stream.truncate(self._done[1]))
             self._end()
@@ -110,17 +112,31 @@ def _to_file(target: Path, format: str, like: Table | None, added: Sequence[str]
         complete = False
         try:
             yield writer
-            writer._complete(written)
-            complete = True
+            with _uninterrupted():
+                writer._complete(written)
+                complete = True
             check_target(target, overwrite)  # it may have appeared during a long run
             written.replace(target.resolve())
         except BaseException:
             if writer.rows and written.exists():
-                if not complete:
-                    writer._complete(written)
-                partial = written.replace(_claim_partial_name(target))
+                with _uninterrupted():
+                    if not complete:
+                        writer._complete(written)
+                    partial = written.replace(_claim_partial_name(target))
                 tell(f"Stopped early; the rows finished so far ({writer.rows:,}) are in {partial}")
             raise
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """A large workbook takes seconds to save, and an impatient second Ctrl-C would lose all of it."""
+    is_main = threading.current_thread() is threading.main_thread()  # no other thread gets signals
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN) if is_main else None
+    try:
+        yield
+    finally:
+        if is_main:
+            signal.signal(signal.SIGINT, previous)
 
 
 def _claim_partial_name(target: Path) -> Path:
