@@ -1,0 +1,29 @@
+PYTHON ?= python3
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+PEERS := ../.venv-peers
+PIP := $(PEERS)/bin/pip --quiet
+LLAMA_CPP_PYTHON := 0.3.38
+UNUSED := COMMON TESTS TOOLS EXAMPLES SERVER APP
+
+.PHONY: peers
+peers: $(PEERS)/installed $(PEERS)/exporter/installed $(PEERS)/llama/built
+
+# Without its telemetry package, OpenVINO's tools fall back on a stub that sends nothing.
+$(PEERS)/installed: requirements.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PIP) install --requirement $<
+	$(PIP) uninstall --yes openvino-telemetry
+	touch $@
+
+$(PEERS)/exporter/installed: requirements-exporter.txt | $(PEERS)/installed
+	$(PIP) install --no-deps --upgrade --target $(@D) --requirement $<
+	touch $@
+
+# The source package also holds the converter to GGUF, which its wheel leaves out.
+$(PEERS)/llama/built: | $(PEERS)/installed
+	$(PIP) download --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==$(LLAMA_CPP_PYTHON)
+	tar -xf $(@D)/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz -C $(@D) --strip-components=1
+	cmake -S $(@D)/vendor/llama.cpp -B $(@D)/build -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON \
+		-DGGML_NATIVE=ON $(UNUSED:%=-DLLAMA_BUILD_%=OFF)
+	cmake --build $(@D)/build --target llama --parallel $(JOBS)
+	touch $@

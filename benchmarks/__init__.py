@@ -1,0 +1,1 @@
+"""Mirada against the fastest engines, interleaved. See README.md in this folder."""
