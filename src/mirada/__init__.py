@@ -8,11 +8,14 @@ from mirada.errors import CheckpointError, InputError, MiradaError, ResourceErro
 if TYPE_CHECKING:
     from mirada import nn
     from mirada.model import Model, load
-    from mirada.tasks.results import Generation, Label
+    from mirada.tasks.results import Answer, Box, Entity, Generation, Label
 
 __version__ = "0.1.0"
 __all__ = [
+    "Answer",
+    "Box",
     "CheckpointError",
+    "Entity",
     "Generation",
     "InputError",
     "Label",

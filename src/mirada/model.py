@@ -9,57 +9,155 @@ import numpy as np
 import torch
 
 from mirada.checkpoints import Checkpoint
+from mirada.errors import InputError
+from mirada.inputs import languages
 from mirada.inputs.tokenizer import Tokenizer
 from mirada.runtime.placement import Placement
-from mirada.tasks import chat, generate, likelihood
+from mirada.tasks import (
+    answer,
+    chat,
+    classify,
+    describe,
+    embed,
+    entities,
+    fill_mask,
+    generate,
+    likelihood,
+    logits,
+    pictures,
+    summarize,
+    translate,
+)
 from mirada.tasks.generate import Stream
 from mirada.tasks.loaded import Loaded
-from mirada.tasks.prompts import one_or_many
+from mirada.tasks.prompts import is_batch, one_or_many, paired
+from mirada.tasks.routing import Defaults, Named, Work
+
+ON_TOKEN_IDS = ("generate", "perplexity")
 
 
 def load(
-    name: str | os.PathLike[str],
+    name: str | os.PathLike[str] | None = None,
     *,
+    task: str | None = None,
+    language: str | None = None,
     precision: str = "float32",
     device: str = "auto",
     threads: int | None = None,
     revision: str | None = None,
 ) -> "Model":
-    """Load a checkpoint by its Hub name or its folder. One that is already cached needs no network."""
+    """Load a checkpoint by its Hub name or its folder. One that is already cached needs no network.
+
+    Given a `task` instead, the model is the default for `language`, or for the language of each input.
+    """
     placement = Placement.choose(precision, device, threads)
-    return Model(Loaded(Checkpoint(name, revision), placement))
+    if isinstance(name, str | os.PathLike):
+        return Model(Named(Loaded(Checkpoint(name, revision), placement), language and languages.code(language)))
+    if name is not None or task is None or revision is not None:
+        raise InputError('Give a model\'s name or folder, or only a task, as in load(task="classify")')
+    return Model(Defaults(task, language, placement))
 
 
 class Model:
     """A list of inputs gives a list of results, in order. Threads may share one model."""
 
-    def __init__(self, loaded: Loaded) -> None:
-        self._loaded = loaded
+    def __init__(self, models: Named | Defaults) -> None:
+        self._models = models
 
     def generate(self, prompt: Any, **options: Any) -> Any:
         """Continue a text or a list of token ids, and return a `Generation`."""
-        return one_or_many(prompt, lambda prompts: generate.generate(self._loaded, prompts, options))
+        return self._each("generate", prompt, lambda model, many, _: generate.generate(model, many, options))
 
     def stream(self, prompt: Any, **options: Any) -> Stream:
         """The text of `generate`, or of `chat` if the prompt is a list of messages, piece by piece."""
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping):
-            return chat.stream_chat(self._loaded, prompt, options, options.pop("template", None) or {})
-        return generate.stream(self._loaded, prompt, options)
+        if is_batch(prompt):
+            raise InputError("A stream takes one prompt; for a list, use generate")
+        if isinstance(prompt, list) and isinstance(prompt[0], Mapping):
+            variables = options.pop("template", None) or {}
+            return self._each("chat", prompt, lambda model, *_: [chat.stream_chat(model, prompt, options, variables)])
+        return self._each("generate", prompt, lambda model, *_: [generate.stream(model, prompt, options)])
 
     def chat(self, messages: Any, *, template: Mapping[str, Any] | None = None, **options: Any) -> Any:
         """The assistant's next turn, as a `Generation`. `template` holds variables for the chat template."""
-        return one_or_many(messages, lambda many: chat.chat(self._loaded, many, options, template or {}))
+        return self._each("chat", messages, lambda model, many, _: chat.chat(model, many, options, template or {}))
+
+    def translate(self, text: Any, source: str | None = None, target: str | None = None, **options: Any) -> Any:
+        """A `Generation`. The languages can be left out where the model has only one pair."""
+
+        def work(model: Loaded, many: list[Any], language: str | None) -> Any:
+            return translate.translate(model, many, language, target or self._models.target, options)
+
+        return one_or_many(text, lambda many: self._models.run("translate", many, work, source, target), ids=False)
+
+    def summarize(self, text: Any, *, truncate: bool = False, **options: Any) -> Any:
+        """A `Generation`, with a paragraph for each part of a text that is too long to read at once."""
+        return self._each("summarize", text, lambda model, many, _: summarize.summarize(model, many, truncate, options))
+
+    def classify(
+        self,
+        text_or_image: Any,
+        labels: Any = None,
+        *,
+        multi_label: bool | None = None,
+        hypothesis: str | None = None,
+        truncate: bool = False,
+    ) -> Any:
+        """`Label`s, best first. With `labels`, an inference model scores those, by how well `hypothesis` follows."""
+
+        def work(model: Loaded, many: list[Any], language: str | None) -> Any:
+            if labels is None:
+                return classify.classify(model, many, multi_label, truncate)
+            form = hypothesis or classify.HYPOTHESES.get(language or "en", classify.HYPOTHESES["en"])
+            return classify.zero_shot(model, many, labels, form, multi_label, truncate)
+
+        return self._each("classify" if labels is None else "zero_shot", text_or_image, work)
+
+    def entities(self, text: Any) -> Any:
+        """Each `Entity`, in order."""
+        return self._each("entities", text, lambda model, many, _: entities.entities(model, many))
+
+    def answer(self, question: Any, context: Any, top: int = 1, **options: Any) -> Any:
+        """The `top` `Answer`s, best first. Decoding options are for models that write their answer."""
+        pairs = paired(question, context)
+        return self._each("answer", pairs, lambda model, many, _: answer.answer(model, many, top, options))
+
+    def fill_mask(self, text: Any, top: int = 5) -> Any:
+        """A list of `Label`s for each <mask> or [MASK]."""
+        return self._each("fill_mask", text, lambda model, many, _: fill_mask.fill_mask(model, many, top))
+
+    def embed(self, texts: Any, *, truncate: bool = False) -> np.ndarray:
+        """A row for each text or picture, or one vector for one."""
+        return self._each("embed", texts, lambda model, many, _: embed.embed(model, many, truncate))
+
+    def similarity(self, a: Any, b: Any, *, truncate: bool = False) -> Any:
+        """The cosine of two texts' or pictures' embeddings, or a cross-encoder's score."""
+        return self._each("similarity", paired(a, b), lambda model, many, _: embed.similarity(model, many, truncate))
+
+    def next_sentence(self, a: Any, b: Any, *, truncate: bool = False) -> Any:
+        """The probability that b follows a."""
+        pairs = paired(a, b)
+        return self._each("next_sentence", pairs, lambda model, many, _: classify.next_sentence(model, many, truncate))
+
+    def detect(self, image: Any, threshold: float = 0.9) -> Any:
+        """A `Box` for each object whose score is above `threshold`, best first."""
+        return self._each("detect", image, lambda model, many, _: pictures.detect(model, many, threshold))
 
     def perplexity(self, text: Any) -> Any:
-        return one_or_many(text, lambda texts: [likelihood.perplexity(self._loaded, each) for each in texts])
+        return self._each("perplexity", text, lambda model, many, _: [likelihood.perplexity(model, t) for t in many])
 
     def next_tokens(self, prompt: Any, top: int = 10) -> Any:
         """The likeliest next tokens, as `Label`s with their probabilities."""
-        return one_or_many(prompt, lambda many: [likelihood.next_tokens(self._loaded, each, top) for each in many])
+        return self._each(
+            "generate", prompt, lambda model, many, _: [likelihood.next_tokens(model, p, top) for p in many]
+        )
 
-    def logits(self, ids: Any) -> np.ndarray:
-        """[position, output] for one sequence."""
-        return likelihood.logits(self._loaded, ids)
+    def logits(self, ids: Any, target_ids: Any = None) -> np.ndarray:
+        """[position, output] for one sequence. `target_ids` is a decoder's input, from its start token on."""
+        return logits.logits(self._loaded, ids, target_ids)
+
+    def info(self) -> dict[str, Any]:
+        """What the model is, what it can do, and how it runs here."""
+        return describe.describe(self._loaded)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write an ordinary Hugging Face folder, with any edits made through `network`."""
@@ -73,7 +171,7 @@ class Model:
     def network(self) -> torch.nn.Module:
         """The plain module. Edits to it can't be detected, so the model now runs on PyTorch, until `freeze`."""
         self._loaded.engine.thaw()
-        return self._loaded.checkpoint.network
+        return self._loaded.network
 
     def freeze(self) -> "Model":
         """Pack the network's present weights, and go back to the CPU kernels."""
@@ -81,4 +179,11 @@ class Model:
         return self
 
     def __repr__(self) -> str:
-        return f"<mirada.Model {self._loaded.name} ({self._loaded.engine.backend.description})>"
+        return f"<mirada.Model {self._models}>"
+
+    @property
+    def _loaded(self) -> Loaded:
+        return self._models.main
+
+    def _each(self, task: str, inputs: Any, work: Work) -> Any:
+        return one_or_many(inputs, lambda many: self._models.run(task, many, work), ids=task in ON_TOKEN_IDS)

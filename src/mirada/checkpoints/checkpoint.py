@@ -1,5 +1,6 @@
 """A checkpoint: its settings, the network that they describe, and the way of its weights in and out."""
 
+import itertools
 import json
 import math
 import os
@@ -38,7 +39,7 @@ class Checkpoint:
 
         read = reader_for(self.config)
         self._tensors = TensorFiles(files)
-        self.config.tensors = self._tensors.shapes.keys()
+        self.config.tensors = self._tensors
         try:
             with torch.device("meta"):
                 self.design = read(self.config)
@@ -47,6 +48,9 @@ class Checkpoint:
         self.network = self.design.network
         _detach_from_meta(self.network)
         self._sources = self._match()
+        unused = self._tensors.shapes.keys() - self._sources.values()
+        carried = (name for name in unused if any(part in name for part in self.design.carried))
+        self._carried = {name: self._tensors.read(name).clone() for name in carried}
 
     @property
     def dtype(self) -> torch.dtype:
@@ -79,8 +83,16 @@ class Checkpoint:
             for name, data in {**self.files, "config.json": json.dumps(config, indent=2).encode()}.items():
                 (fresh / name).parent.mkdir(parents=True, exist_ok=True)
                 (fresh / name).write_bytes(data)
-            write_tensors(fresh, ((entry.name, entry.join(self.network, values)) for entry in self._sources))
+            tensors = ((self._saved_name(entry), entry.join(self.network, values)) for entry in self._sources)
+            write_tensors(fresh, itertools.chain(tensors, self._carried.items()))
             _move_into_place(fresh, folder.resolve())
+
+    def _saved_name(self, entry: Entry) -> str:
+        """A model that came without a head is saved as it came, without the prefix."""
+        prefix = self.design.prefix
+        return (
+            entry.name if any(n.startswith(prefix) for n in self._sources.values()) else entry.name.removeprefix(prefix)
+        )
 
     def _dtype(self, name: str) -> torch.dtype:
         dtype = self._tensors.dtypes[name]
@@ -143,7 +155,8 @@ def _plain_name(name: str, prefix: str) -> str:
 
 def _detach_from_meta(network: nn.Module) -> None:
     """Give each parameter a CPU stand-in of its shape that takes no memory, keeping ties."""
-    stand_ins = {old: nn.Parameter(torch.tensor(torch.nan).expand(old.shape)) for old in network.parameters()}
+    nothing = torch.tensor(torch.nan)
+    stand_ins = {old: nn.Parameter(nothing.expand(old.shape), old.requires_grad) for old in network.parameters()}
     for module in network.modules():
         for name, old in list(module.named_parameters(recurse=False)):
             setattr(module, name, stand_ins[old])

@@ -4,6 +4,10 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from mirada.checkpoints.tensors import TensorFiles
 from mirada.errors import CheckpointError
 
 MAX_SIZE, MAX_LAYERS = 2**24, 1024
@@ -24,9 +28,27 @@ ACTIVATIONS = {
 class Config:
     """Each getter takes the default for a setting that is absent or null; with no default, the setting is required."""
 
-    def __init__(self, values: dict[str, Any], tensors: Collection[str] = ()) -> None:
+    def __init__(self, values: dict[str, Any]) -> None:
         self.values = values
-        self.tensors = tensors  # the names stored beside it, which say what optional parts there are
+        self.tensors: TensorFiles | None = None  # they say what optional parts there are
+
+    def stores(self, ending: str) -> bool:
+        return self.tensors is not None and any(name.endswith(ending) for name in self.tensors.shapes)
+
+    def stored(self, ending: str) -> Tensor | None:
+        """A small tensor that is more setting than weight."""
+        for name in self.tensors.shapes if self.tensors else ():
+            if self.tensors and name.endswith(ending):
+                with torch.device("cpu"):
+                    return self.tensors.read(name).to(torch.float32, copy=True)
+        return None
+
+    def labels(self) -> list[str]:
+        names = self.section("id2label").values
+        count = len(names) or self.size("num_labels", 2)
+        if names and set(names) != set(map(str, range(count))):
+            raise self.wrong("id2label", "numbered from 0, with no gaps")
+        return [str(names.get(str(number), f"LABEL_{number}")) for number in range(count)]
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)

@@ -18,6 +18,14 @@ SIDE_FILES = [
     "added_tokens.json",
     "chat_template.jinja",
     "generation_config.json",
+    "target_vocab.json",
+    "preprocessor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "*_Pooling/config.json",
+    "*_Dense/config.json",
+    "*_Dense/model.safetensors",
 ]
 
 
@@ -47,8 +55,8 @@ def _cached(name: str, revision: str | None) -> Path | None:
     folder = Path(config).parent
     # Another library may have fetched the weights without the tokenizer, or only some of the shards.
     weights = weight_files(folder)
-    has_tokenizer = any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
-    return folder if weights and has_tokenizer and all(file.is_file() for file in weights) else None
+    reads_input = any(any(folder.glob(pattern)) for pattern in [*TOKENIZER_FILES, "preprocessor_config.json"])
+    return folder if weights and reads_input and all(file.is_file() for file in weights) else None
 
 
 def _download(name: str, revision: str | None, check: Callable[[Path], object]) -> Path:

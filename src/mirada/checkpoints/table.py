@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+ENDINGS = r"\.weight|\.bias|\.running_mean|\.running_var"
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -15,6 +17,7 @@ class Stored:
     ours: tuple[str, ...]  # the modules whose outputs it holds, one after another
     groups: int = 1  # ...or in this many rounds, each with a share of every module
     transposed: bool = False
+    weight_shape: tuple[int, ...] | None = None  # as stored, if it has other dimensions than ours
 
 
 # The checkpoint's name for a module or parameter -> ours. {} stands for a block's number. Rows for parts that a
@@ -30,6 +33,7 @@ class Entry:
     paths: tuple[str, ...]
     groups: int
     transposed: bool
+    stored_shape: tuple[int, ...] | None
 
     def parameters(self, network: nn.Module) -> list[nn.Parameter]:
         return [network.get_parameter(path) for path in self.paths]
@@ -37,10 +41,11 @@ class Entry:
     def shape(self, network: nn.Module) -> tuple[int, ...]:
         parameters = self.parameters(network)
         shape = (sum(len(parameter) for parameter in parameters), *parameters[0].shape[1:])
-        return shape[::-1] if self.transposed else shape
+        return self.stored_shape or (shape[::-1] if self.transposed else shape)
 
     def split(self, network: nn.Module, stored: Tensor) -> Iterator[tuple[nn.Parameter, Tensor]]:
         parameters = self.parameters(network)
+        stored = stored.reshape(parameters[0].shape) if self.stored_shape else stored
         rounds = (stored.T if self.transposed else stored).unflatten(0, (self.groups, -1))
         shares = rounds.split([len(parameter) // self.groups for parameter in parameters], dim=1)
         return zip(parameters, (share.flatten(0, 1) for share in shares), strict=True)
@@ -48,7 +53,7 @@ class Entry:
     def join(self, network: nn.Module, values: Callable[[nn.Parameter], Tensor]) -> Tensor:
         shares = [values(parameter).unflatten(0, (self.groups, -1)) for parameter in self.parameters(network)]
         joined = torch.cat(shares, dim=1).flatten(0, 1)
-        return (joined.T if self.transposed else joined).contiguous()
+        return (joined.T if self.transposed else joined).reshape(self.shape(network)).contiguous()
 
 
 def entries(table: Table, network: nn.Module) -> list[Entry]:
@@ -61,11 +66,11 @@ def entries(table: Table, network: nn.Module) -> list[Entry]:
         for match in filter(None, map(pattern.fullmatch, paths)):
             *numbers, ending = match.groups("")
             ours = tuple(path.format(*numbers) + ending for path in stored.ours)
-            transposed = stored.transposed and ending == ".weight"
-            found.append(Entry(theirs.format(*numbers) + ending, ours, stored.groups, transposed))
+            layout = (False, None) if ending == ".bias" else (stored.transposed, stored.weight_shape)
+            found.append(Entry(theirs.format(*numbers) + ending, ours, stored.groups, *layout))
     return found
 
 
 def name_pattern(*names: str) -> re.Pattern[str]:
     """Matches the tensors of these rows of a table, and captures block numbers and the ending."""
-    return re.compile("(?:" + "|".join(map(re.escape, names)).replace(r"\{\}", r"(\d+)") + r")(\.weight|\.bias)?")
+    return re.compile("(?:" + "|".join(map(re.escape, names)).replace(r"\{\}", r"(\d+)") + f")({ENDINGS})?")

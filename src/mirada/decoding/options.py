@@ -108,13 +108,18 @@ class Options:
     seed: int | None = _option(None, "a whole number", _whole, int)
     speculate: bool = _option(True, "True or False", lambda value: isinstance(value, bool), bool)
 
-    @classmethod
-    def resolve(cls, asked: Mapping[str, Any], stored: Mapping[str, Any], vocabulary: int) -> "Options":
-        """`asked` is what the caller passed, and `stored` the checkpoint's generation settings. None means unset."""
+    @staticmethod
+    def check(asked: Mapping[str, Any], vocabulary: float = math.inf) -> dict[str, Any]:
+        """The options that are set, tidied. None means unset."""
         for name in asked.keys() - FIELDS.keys():
             close = difflib.get_close_matches(name, FIELDS, n=1)
             raise InputError(f"There is no option {name}" + (f"; did you mean {close[0]}?" if close else ""))
-        chosen = {name: _checked(name, value, vocabulary) for name, value in asked.items() if value is not None}
+        return {name: _checked(name, value, vocabulary) for name, value in asked.items() if value is not None}
+
+    @classmethod
+    def resolve(cls, asked: Mapping[str, Any], stored: Mapping[str, Any], vocabulary: int) -> "Options":
+        """`asked` is what the caller passed, and `stored` the checkpoint's generation settings."""
+        chosen = cls.check(asked, vocabulary)
         values = _stored_defaults(stored, chosen, vocabulary) | chosen
         if "do_sample" not in chosen and any(name in chosen for name in SAMPLING):
             values["do_sample"] = True
@@ -140,7 +145,7 @@ class Options:
 FIELDS = {option.name: option.metadata for option in fields(Options)}
 
 
-def _checked(name: str, value: Any, vocabulary: int) -> Any:
+def _checked(name: str, value: Any, vocabulary: float) -> Any:
     if not FIELDS[name]["valid"](value):
         raise InputError(f"{name} must be {FIELDS[name]['expected']}, not {repr(value)[:60]}")
     value = FIELDS[name]["tidy"](value)

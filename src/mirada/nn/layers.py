@@ -18,6 +18,8 @@ def parameter(*shape: int, std: float = 0.0, mean: float = 0.0) -> nn.Parameter:
 class Linear(nn.Module):
     """activation(x Wᵀ + b). A gate (`times`) and a residual (`plus`) are applied in the same pass."""
 
+    overflows_float16 = False  # such a layer keeps float32 when the rest of the network has 16 bits
+
     def __init__(
         self, inputs: int, outputs: int, *, bias: bool = True, activation: str | None = None, dropout: float = 0.0
     ) -> None:
@@ -97,7 +99,7 @@ class FeedForward(nn.Module):
         self.up = Linear(width, hidden, bias=bias, activation=None if gated else activation)
         self.down = Linear(hidden, width, bias=bias, dropout=dropout)
 
-    def forward(self, x: Rows, *, plus: Rows = None, ops: Ops = PLAIN) -> Rows:
+    def forward(self, x: Rows, *, times: Rows = None, plus: Rows = None, ops: Ops = PLAIN) -> Rows:
         gate = self.gate(x, ops=ops) if self.gate else None
         hidden = self.up(x, times=gate, ops=ops)  # [..., token, hidden]
-        return self.down(hidden, plus=plus, ops=ops)
+        return self.down(hidden, times=times, plus=plus, ops=ops)

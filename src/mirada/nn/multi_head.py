@@ -60,15 +60,28 @@ class MultiHeadAttention(nn.Module):
         self.rotary = rotary
 
     def forward(
-        self, x: Rows, memory: Rows = None, *, bias: ScoreBias | None = None, plus: Rows = None, ops: Ops = PLAIN
+        self,
+        x: Rows,
+        memory: Rows = None,
+        *,
+        bias: ScoreBias | None = None,
+        places: Rows = None,
+        memory_places: Rows = None,
+        times: Rows = None,
+        plus: Rows = None,
+        ops: Ops = PLAIN,
     ) -> Rows:
+        """`places` and `memory_places` are position vectors that go into queries and keys, but not into values."""
         cross = self.cross or memory is not None
-        source = memory if cross else x
-        if source is None and ops is PLAIN:
+        if cross and memory is None and ops is PLAIN:
             raise InputError("Cross-attention needs `memory`, the tokens to attend to")
 
-        q = self.query(x, ops=ops)  # [..., token, head × size]
-        k, v = (None, None) if source is None else (self.key(source, ops=ops), self.value(source, ops=ops))
+        placed = _placed(x, places, ops)
+        q = self.query(placed, ops=ops)  # [..., token, head × size]
+        if not cross:
+            k, v = self.key(placed, ops=ops), self.value(x, ops=ops)
+        else:
+            k, v = (None, None) if memory is None else self._keys_and_values(memory, memory_places, ops)
         if self.query_norm and self.key_norm:
             q, k = self.query_norm(q, ops=ops), self.key_norm(k, ops=ops)
         if self.rotary:
@@ -76,11 +89,18 @@ class MultiHeadAttention(nn.Module):
 
         dropout = self.weight_dropout if self.training else 0.0
         mixed = ops.attend(self, self.heads, q, k, v, cross=cross, bias=bias, dropout=dropout)
-        return self.output(mixed, plus=plus, ops=ops)
+        return self.output(mixed, times=times, plus=plus, ops=ops)
 
-    def remember(self, memory: Rows, ops: Ops) -> None:
+    def remember(self, memory: Rows, places: Rows, ops: Ops) -> None:
         """Cache the memory's keys and values, so that decoding steps can leave `memory` out."""
-        ops.remember(self, self.heads, self.key(memory, ops=ops), self.value(memory, ops=ops))
+        ops.remember(self, self.heads, *self._keys_and_values(memory, places, ops))
+
+    def _keys_and_values(self, memory: Rows, places: Rows, ops: Ops) -> tuple[Rows, Rows]:
+        return self.key(_placed(memory, places, ops), ops=ops), self.value(memory, ops=ops)
 
     def extra_repr(self) -> str:
         return f"{self.heads.count} heads of {self.heads.size}"
+
+
+def _placed(x: Rows, places: Rows, ops: Ops) -> Rows:
+    return x if places is None else ops.combine(x, plus=places)

@@ -25,9 +25,12 @@ class SinusoidalPositions(nn.Module):
 
     table: Tensor
 
-    def __init__(self, length: int, width: int) -> None:
+    def __init__(self, length: int, width: int, *, sines_first: bool = False) -> None:
         super().__init__()
-        self.register_buffer("table", torch.from_numpy(positional_encoding(length, width)), persistent=False)
+        table = positional_encoding(length, width)
+        if sines_first:
+            table = np.concatenate([table[:, 0::2], table[:, 1::2]], axis=1)
+        self.register_buffer("table", torch.from_numpy(table), persistent=False)
 
     def forward(self, x: Rows, *, ops: Ops = PLAIN) -> Rows:
         return ops.embed(ops.positions(x), self.table, plus=x)
@@ -67,6 +70,39 @@ class RotaryPositions(nn.Module):
 
     def forward(self, x: Rows, *, ops: Ops = PLAIN) -> Rows:
         return ops.rotate(x, self.rotation)
+
+
+class RelativeBias(nn.Module):
+    """T5 (Raffel et al. 2020): a learned number for each head and distance is added to the attention score.
+
+    Short distances have a bucket each. Longer ones share buckets that widen, up to `reach`.
+    """
+
+    def __init__(self, heads: int, buckets: int = 32, reach: int = 128, *, causal: bool = False) -> None:
+        super().__init__()
+        self.weight = parameter(buckets, heads, std=0.02)
+        ahead = torch.arange(-reach, reach + 1, device="cpu")  # the key's position, less the query's
+        per_side = buckets if causal else buckets // 2
+        distance, exact = (-ahead).clamp(min=0) if causal else ahead.abs(), per_side // 2
+        if not 0 < exact < reach:
+            raise InputError(f"{buckets} buckets can't cover distances up to {reach}")
+        shared = exact + (torch.log(distance / exact) / math.log(reach / exact) * (per_side - exact)).long()
+        bucket = torch.where(distance < exact, distance, shared.clamp(max=per_side - 1))
+        self.buckets = bucket if causal else bucket + per_side * (ahead > 0)
+
+    def forward(self) -> ScoreBias:
+        return ScoreBias(self.weight[self.buckets.to(self.weight.device)].T, origin=len(self.buckets) // 2)
+
+
+def grid_encoding(rows: int, columns: int, width: int) -> Tensor:
+    """Sinusoidal positions in a picture, [row × column, width]: half for how far down, half for how far across."""
+
+    def along(count: int) -> Tensor:
+        dimensions = torch.arange(width // 2)
+        angles = torch.arange(1, count + 1)[:, None] * (2 * math.pi / count) / 10_000 ** (4 * (dimensions // 2) / width)
+        return torch.where(dimensions % 2 == 0, angles.sin(), angles.cos())
+
+    return torch.cat([along(rows).repeat_interleave(columns, dim=0), along(columns).repeat(rows, 1)], dim=1)
 
 
 class LinearBias(nn.Module):

@@ -1,4 +1,4 @@
-"""An encoder or a decoder: embeddings, and then blocks, one after another."""
+"""An encoder or a decoder: an embedding, and then blocks, one after another."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,25 +6,7 @@ from typing import Any
 from torch import nn
 
 from mirada.nn.block import Block
-from mirada.nn.layers import Embedding
 from mirada.ops import PLAIN, Ops, Rows
-
-
-class TokenEmbedding(nn.Module):
-    """Token ids [..., token] -> vectors [..., token, width]: embedding × scale + position."""
-
-    def __init__(
-        self, tokens: Embedding, positions: nn.Module | None = None, *, scale: float = 1.0, dropout: float = 0.0
-    ) -> None:
-        super().__init__()
-        self.tokens, self.positions = tokens, positions
-        self.scale, self.dropout = scale, dropout
-
-    def forward(self, ids: Rows, *, ops: Ops = PLAIN) -> Rows:
-        x = self.tokens(ids, scale=self.scale, ops=ops)
-        if self.positions:
-            x = self.positions(x, ops=ops)
-        return ops.dropout(x, self.dropout if self.training else 0.0)
 
 
 class Stack(nn.Module):
@@ -32,7 +14,7 @@ class Stack(nn.Module):
 
     def __init__(
         self,
-        embedding: nn.Module,
+        embedding: nn.Module | None,
         blocks: Iterable[Block],
         norm: nn.Module | None = None,
         *,
@@ -44,9 +26,14 @@ class Stack(nn.Module):
         self.blocks: Any = nn.ModuleList(blocks)
         self.norm = norm
 
-    def forward(self, *inputs: Rows, memory: Rows = None, ops: Ops = PLAIN) -> Rows:
-        x = self.embedding(*inputs, ops=ops)  # [..., token, width] from here on
+    def forward(self, *inputs: Rows, ops: Ops = PLAIN, **for_blocks: Rows) -> Rows:
+        x = self.embedding(*inputs, ops=ops) if self.embedding else inputs[0]  # [..., token, width] from here on
         bias = self.score_bias() if self.score_bias else None
-        for block in self.blocks:
-            x = block(x, memory, bias=bias, last=block is self.blocks[-1], ops=ops)
+        for number, block in enumerate(self.blocks, 1):
+            x = block(x, bias=bias, last=number == len(self.blocks), ops=ops, **for_blocks)
         return self.norm(x, ops=ops) if self.norm else x
+
+    def remember(self, memory: Rows, places: Rows = None, *, ops: Ops) -> None:
+        """Cache an encoder's output for every block's cross-attention."""
+        for block in self.blocks:
+            block.cross_attention.remember(memory, places, ops)

@@ -84,6 +84,9 @@ class Ops(Protocol):
     ) -> Rows:
         """dropout(activation(x weightᵀ + bias)) × times + plus, where `times` may be one vector for all rows."""
 
+    def combine(self, x: Rows, *, scale: float = 1.0, factors: Rows = None, plus: Rows = None) -> Rows:
+        """x × scale × factors + plus, where `factors` has one number for each row."""
+
     def rotate(self, x: Rows, rotation: Rotation) -> Rows:
         """Turn each head of x by its token's position."""
 

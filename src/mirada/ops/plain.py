@@ -39,7 +39,7 @@ class PlainOps:
         return x if plus is None else x + plus
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool) -> Tensor:
-        runs = x.unflatten(-1, (-1, len(weight)))
+        runs, weight = x.unflatten(-1, (-1, len(weight))), weight.to(x.dtype)
         if centre:
             return F.layer_norm(runs, weight.shape, weight, bias, eps).flatten(-2)
         return F.rms_norm(runs, weight.shape, weight, eps).flatten(-2)
@@ -55,10 +55,16 @@ class PlainOps:
         times: Tensor | None = None,
         plus: Tensor | None = None,
     ) -> Tensor:
-        y = F.linear(x, weight, bias)
+        y = F.linear(x.to(weight.dtype), weight, bias)
         y = self.dropout(ACTIVATIONS[activation](y) if activation else y, dropout)
         y = y if times is None else y * times
         return y if plus is None else y + plus
+
+    def combine(
+        self, x: Tensor, *, scale: float = 1.0, factors: Tensor | None = None, plus: Tensor | None = None
+    ) -> Tensor:
+        x = x * scale if factors is None else x * (scale * factors).to(x.dtype)
+        return x if plus is None else x + plus
 
     def rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
         frequencies = rotation.frequencies.to(x.device)

@@ -57,11 +57,14 @@ class Plain:
         self.threads = threads
         self.description = f"PyTorch, {device}"
         self._network, self._device, self._dtype = network, device, dtype
+        layers = (layer for layer in network.modules() if isinstance(layer, Linear) and layer.overflows_float16)
+        self._wide = {parameter for layer in layers for parameter in layer.parameters() if dtype == torch.float16}
         for buffer in network.buffers():
             buffer.data = buffer.data.to(device, dtype)
 
     def hold(self, parameter: nn.Parameter, value: Tensor) -> None:
-        parameter.data = value.to(self._device, self._dtype, copy=True, memory_format=torch.contiguous_format)
+        dtype = torch.float32 if parameter in self._wide else self._dtype
+        parameter.data = value.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def value(self, parameter: nn.Parameter) -> Tensor:
         return parameter.data.cpu()

@@ -1,8 +1,11 @@
 """Owns a network's weights and caches, and runs batches through it, one at a time."""
 
+import itertools
 import threading
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +22,21 @@ from mirada.runtime.state import State
 
 CHUNK_ROWS = 768  # tokens in one pass: bounds the activations' memory, and how long Ctrl-C can take
 
+Item = TypeVar("Item")
+Inputs = tuple[np.ndarray, ...]  # what a stack's embedding takes, each with a row for every token
+
+
+class Reading(NamedTuple):
+    """One sequence for `Engine.read`."""
+
+    inputs: Inputs
+    wanted: Any = None  # the rows whose hidden state is needed; all by default
+    source: Inputs = ()  # for the encoder, if `inputs` are for a decoder
+
+    @property
+    def length(self) -> int:
+        return len(self.inputs[0])
+
 
 class Engine:
     def __init__(self, network: nn.Module, context: int, placement: Placement) -> None:
@@ -32,7 +50,7 @@ class Engine:
 
     @property
     def vocabulary(self) -> int:
-        return len(self.network.head.weight)
+        return len(self.network.decoder.embedding.tokens.weight)
 
     @property
     def cache_budget(self) -> int:
@@ -78,6 +96,31 @@ class Engine:
         with self.lock, self.cache.lock, self.memory_cache.lock:
             return self.backend.run(forward, batch, *inputs)
 
+    def read(self, sequences: Iterable[Reading], head: nn.Module | None = None) -> Iterator[np.ndarray]:
+        """The hidden states [wanted row, width] of whole sequences, each read in one pass, or a head's scores."""
+        for group in _groups(
+            sequences, lambda reading: max(reading.length, len(reading.source[0]) if reading.source else 0)
+        ):
+            lengths = [reading.length for reading in group]
+            batch, counts = Batch(lengths), lengths
+            if group[0].wanted is not None:
+                starts = itertools.accumulate(lengths, initial=0)
+                rows = [np.add(reading.wanted, start) for reading, start in zip(group, starts, strict=False)]
+                batch, counts = Batch(lengths, wanted=np.concatenate(rows)), list(map(len, rows))
+            with ExitStack() as stack:
+                if group[0].source:
+                    memories = [CachedSequence(self.memory_cache) for _ in group]
+                    for memory in memories:
+                        stack.callback(memory.release)
+                    batch = replace(batch, memory=self._remember(memories, [reading.source for reading in group]))
+                (hidden,) = self.run(self.network.hidden, batch, *_joined(reading.inputs for reading in group))
+            hidden = self.apply(head, hidden) if head else hidden
+            ends = itertools.accumulate(counts)
+            yield from (hidden[end - count : end] for count, end in zip(counts, ends, strict=True))
+
+    def apply(self, head: nn.Module, rows: np.ndarray) -> np.ndarray:
+        return self.run(head, Batch([len(rows)]), rows)[0]
+
     def start(self, source: np.ndarray | None = None) -> State:
         """An empty sequence. An encoder-decoder reads `source` with the first step."""
         return State(CachedSequence(self.cache), CachedSequence(self.memory_cache), source)
@@ -120,15 +163,16 @@ class Engine:
         return self.run(self.network.decode, batch, np.concatenate([feed.tokens for feed in feeds]))[0]
 
     def _read_sources(self, states: list[Any]) -> None:
-        while states:
-            lengths = np.cumsum([len(state.source) for state in states])
-            count = max(1, int(np.searchsorted(lengths, CHUNK_ROWS, "right")))
-            group, states = states[:count], states[count:]
-            memory = Context(self.memory_cache, [state.memory.extend(len(state.source)) for state in group])
-            batch = Batch([len(state.source) for state in group], memory=memory)
-            self.run(self.network.remember, batch, np.concatenate([state.source for state in group]))
+        for group in _groups(states, lambda state: len(state.source)):
+            self._remember([state.memory for state in group], [(state.source,) for state in group])
             for state in group:
                 state.source = None
+
+    def _remember(self, memories: list[CachedSequence], sources: list[Inputs]) -> Context:
+        lengths = [len(inputs[0]) for inputs in sources]
+        context = Context(self.memory_cache, [memory.extend(n) for memory, n in zip(memories, lengths, strict=True)])
+        self.run(self.network.remember, Batch(lengths, memory=context), *_joined(sources))
+        return context
 
     def _kernels(self) -> Kernels:
         return Kernels(self.network, self.placement.threads)
@@ -150,3 +194,21 @@ def _chunks(feeds: list[Feed]) -> Iterator[list[Feed]]:
         chunk.append(feed)
         room -= len(feed.tokens)
     yield chunk
+
+
+def _groups(items: Iterable[Item], rows: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Whole items, up to CHUNK_ROWS rows at a time. A larger one goes alone."""
+    group: list[Item] = []
+    total = 0
+    for item in items:
+        total += rows(item)
+        if group and total > CHUNK_ROWS:
+            yield group
+            group, total = [], rows(item)
+        group.append(item)
+    if group:
+        yield group
+
+
+def _joined(sequences: Iterable[Inputs]) -> list[np.ndarray]:
+    return [np.concatenate(parts) for parts in zip(*sequences, strict=True)]

@@ -14,26 +14,24 @@ from mirada.tasks.results import Generation
 
 
 def chat(
-    model: Loaded, conversations: list[Any], asked: Mapping[str, Any], variables: Mapping[str, Any]
+    model: Loaded,
+    conversations: list[Any],
+    asked: Mapping[str, Any],
+    variables: Mapping[str, Any],
+    defaults: Mapping[str, Any] = {},
 ) -> list[Generation]:
-    options = _options(model, asked)
-    return run(
-        model, [_job(model, messages, options, variables, len(conversations) == 1) for messages in conversations]
-    )
+    options, alone = _options(model, asked, defaults), len(conversations) == 1
+    return run(model, [_job(model, messages, options, variables, alone) for messages in conversations])
 
 
 def stream_chat(model: Loaded, messages: Any, asked: Mapping[str, Any], variables: Mapping[str, Any]) -> Stream:
-    return Stream(model, _job(model, messages, _options(model, asked), variables, alone=True))
+    return Stream(model, _job(model, messages, _options(model, asked, {}), variables, alone=True))
 
 
-def _options(model: Loaded, asked: Mapping[str, Any]) -> Options:
-    if not model.tokenizer.chat_template:
-        raise InputError(
-            f"{model.name} has no chat template; use generate, or a model such as HuggingFaceTB/SmolLM2-135M-Instruct"
-        )
+def _options(model: Loaded, asked: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
     # Some checkpoints name the token that ends a turn only in their tokenizer.
     ends = {*resolve(model, {}).eos_token_id, model.tokenizer.special_id("eos_token")} - {None}
-    return resolve(model, asked, eos_token_id=list(ends))
+    return resolve(model, asked, {**defaults, "eos_token_id": list(ends)})
 
 
 def _job(model: Loaded, messages: Any, options: Options, variables: Mapping[str, Any], alone: bool) -> Job:

@@ -11,7 +11,7 @@ from mirada.decoding import BeamSearch, Branch, Loop, Options, Sampling, Search,
 from mirada.errors import InputError
 from mirada.runtime.state import State
 from mirada.tasks.loaded import Loaded
-from mirada.tasks.prompts import is_batch, prompt_ids
+from mirada.tasks.prompts import prompt_ids
 from mirada.tasks.results import Generation
 
 
@@ -31,8 +31,8 @@ class Job:
         return Generation(text, new, self.lead + text, branch.finish_reason, branch.score)
 
 
-def resolve(model: Loaded, asked: Mapping[str, Any], **defaults: Any) -> Options:
-    return Options.resolve(asked, model.generation_settings | defaults, model.engine.vocabulary)
+def resolve(model: Loaded, asked: Mapping[str, Any], defaults: Mapping[str, Any] = {}) -> Options:
+    return Options.resolve(asked, {**model.generation_settings, **defaults}, model.engine.vocabulary)
 
 
 def new_search(model: Loaded, ids: np.ndarray, options: Options, text: TextStream, state: State) -> Search:
@@ -57,6 +57,7 @@ class Stream(Iterator[str]):
     def __init__(self, model: Loaded, job: Job) -> None:
         if job.search.options.num_return_sequences > 1:
             raise InputError("A stream is one text; for num_return_sequences, use generate")
+        self.lead = job.lead  # the text that the pieces continue
         self._job, self._pieces = job, _pieces(model, job)
 
     def __next__(self) -> str:
@@ -90,19 +91,22 @@ def _pieces(model: Loaded, job: Job) -> Any:
         yield rest
 
 
-def generate(model: Loaded, prompts: list[Any], asked: Mapping[str, Any]) -> list[Generation]:
-    options = resolve(model, asked)
+def generate(
+    model: Loaded, prompts: list[Any], asked: Mapping[str, Any], defaults: Mapping[str, Any] = {}
+) -> list[Generation]:
+    options = resolve(model, asked, defaults)
     return run(model, [_job(model, prompt, options) for prompt in prompts])
 
 
 def stream(model: Loaded, prompt: Any, asked: Mapping[str, Any]) -> Stream:
-    if is_batch(prompt):
-        raise InputError("A stream takes one prompt; for a list, use generate")
     return Stream(model, _job(model, prompt, resolve(model, asked)))
 
 
 def _job(model: Loaded, prompt: Any, options: Options) -> Job:
     ids = prompt_ids(model, prompt)
+    if model.has_source:
+        text = TextStream.after([], model.decode, options.stop)
+        return Job(new_search(model, model.decoder_start, options, text, model.engine.start(source=ids)), "")
     text = TextStream.after(ids.tolist(), model.decode, options.stop)
     lead = prompt if isinstance(prompt, str) else model.decode(ids.tolist()).rstrip("\ufffd")
     return Job(new_search(model, ids, options, text, model.engine.start()), lead)

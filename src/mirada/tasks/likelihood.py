@@ -8,11 +8,10 @@ import numpy as np
 
 from mirada.decoding import Feed
 from mirada.errors import InputError
-from mirada.machine import require_memory
 from mirada.ops.cpu import select
 from mirada.runtime.state import State
 from mirada.tasks.loaded import Loaded
-from mirada.tasks.prompts import prompt_ids
+from mirada.tasks.prompts import checked_top, prompt_ids
 from mirada.tasks.results import Label
 
 SCORED_ROWS = 192  # logits held at a time
@@ -20,34 +19,20 @@ MAX_WINDOW = 8192  # attention's cost grows with the square of the window, and p
 
 
 @contextmanager
-def _sequence(model: Loaded) -> Iterator[State]:
-    state = model.engine.start()
+def sequence(model: Loaded, source: np.ndarray | None = None) -> Iterator[State]:
+    state = model.engine.start(source)
     try:
         yield state
     finally:
         state.release()
 
 
-def logits(model: Loaded, ids: Any) -> np.ndarray:
-    ids = prompt_ids(model, ids)
-    vocabulary = model.engine.vocabulary
-    require_memory(4 * len(ids) * vocabulary, f"An array of logits for {len(ids):,} tokens", "use a shorter text")
-    result = np.empty((len(ids), vocabulary), np.float32)
-    with _sequence(model) as state:
-        for start in range(0, len(ids), SCORED_ROWS):
-            tokens = ids[start : start + SCORED_ROWS]
-            result[start : start + len(tokens)] = model.engine.step([Feed(state, tokens, len(tokens))])
-    return result
-
-
 def next_tokens(model: Loaded, prompt: Any, top: int) -> list[Label]:
-    if not isinstance(top, int) or top < 1:
-        raise InputError(f"top must be a whole number, 1 or more, not {top!r}")
-    ids = prompt_ids(model, prompt)
-    with _sequence(model) as state:
-        (scores,) = model.engine.step([Feed(state, ids)])
-    normaliser, tokens = select.log_sum_exp(scores), select.best(scores, min(top, len(scores)))
-    return [Label(model.tokenizer.piece(token), float(np.exp(scores[token] - normaliser))) for token in tokens.tolist()]
+    ids, top = prompt_ids(model, prompt), checked_top(top)
+    with sequence(model, ids if model.has_source else None) as state:
+        (scores,) = model.engine.step([Feed(state, model.decoder_start if model.has_source else ids)])
+    normaliser, tokens = select.log_sum_exp(scores), select.best(scores, min(top, len(scores))).tolist()
+    return [Label(model.tokenizer.piece(token), float(np.exp(scores[token] - normaliser))) for token in tokens]
 
 
 def perplexity(model: Loaded, text: Any) -> float:
@@ -71,7 +56,7 @@ def perplexity(model: Loaded, text: Any) -> float:
 def _log_probability(model: Loaded, ids: np.ndarray, first: int) -> float:
     """Of ids[first:], given those before."""
     total = 0.0
-    with _sequence(model) as state:
+    with sequence(model) as state:
         for start in range(first, len(ids), SCORED_ROWS):
             targets = ids[start : start + SCORED_ROWS]
             rows = model.engine.step([Feed(state, ids[state.length : start + len(targets) - 1], len(targets))])

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from mirada import nn
 from mirada.checkpoints import Checkpoint
-from mirada.errors import InputError
+from mirada.errors import CheckpointError, InputError
 from mirada.inputs.tokenizer import Tokenizer
 from mirada.machine import require_memory
 from mirada.runtime import Engine
@@ -17,59 +18,100 @@ from mirada.runtime.placement import Placement
 
 # Old versions of transformers wrote all their defaults into config.json. These two were nobody's choice.
 LIBRARY_DEFAULTS = {"max_length": 20, "top_k": 50}
+TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
 
 
 class Loaded:
     def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
         self.checkpoint, self.name, self.context = checkpoint, checkpoint.name, checkpoint.design.context
+        self.network: Any = checkpoint.network
+        self.model_type: str = checkpoint.config.get("model_type")
         if placement.device.type == "cpu":
             require_memory(checkpoint.stored_bytes, self.name, "choose a smaller model")
-        self.engine = Engine(checkpoint.network, self.context, placement)
+        self.engine = Engine(self.network, self.context, placement)
         self.engine.fill(checkpoint.weights())
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.checkpoint.files)
+        return Tokenizer(self.checkpoint.files, self.model_type)
 
     @cached_property
     def has_tokenizer(self) -> bool:
-        return "tokenizer.json" in self.checkpoint.files
+        return Tokenizer.available(self.checkpoint.files)
+
+    @cached_property
+    def embedding(self) -> Any:
+        """Of the stack that reads the user's input."""
+        return (getattr(self.network, "encoder", None) or self.network.decoder).embedding
+
+    @cached_property
+    def heads(self) -> dict[str, nn.Head]:
+        return dict(getattr(self.network, "heads", {}))
+
+    @cached_property
+    def labels(self) -> list[str]:
+        return self.checkpoint.config.labels()
+
+    @property
+    def sees_images(self) -> bool:
+        return not isinstance(self.embedding, nn.TokenEmbedding)
+
+    @property
+    def has_source(self) -> bool:
+        """Whether it generates from an encoder's reading of the input, as opposed to continuing it."""
+        return isinstance(self.network, nn.EncoderDecoder)
 
     @cached_property
     def generation_settings(self) -> dict[str, Any]:
         config = self.checkpoint.config.values
         if "generation_config.json" not in self.checkpoint.files:
             return {key: value for key, value in config.items() if LIBRARY_DEFAULTS.get(key) != value}
-        tokens = {key: value for key, value in config.items() if key.endswith(("os_token_id", "start_token_id"))}
-        return {key: value for key, value in tokens.items() if "forced" not in key} | self.checkpoint.settings(
-            "generation_config.json"
-        )
+        return {key: config.get(key) for key in TOKEN_SETTINGS} | self.checkpoint.settings("generation_config.json")
+
+    @cached_property
+    def task_settings(self) -> dict[str, dict[str, Any]]:
+        section = self.checkpoint.config.section("task_specific_params")
+        return {task: section.section(task).values for task in section.values}
+
+    @cached_property
+    def decoder_start(self) -> np.ndarray:
+        settings = self.generation_settings
+        for key in ("decoder_start_token_id", "bos_token_id"):
+            if settings.get(key) is not None:
+                return self.checked_ids([settings[key]], target=True)
+        raise CheckpointError(f"{self.name} has no decoder_start_token_id in its settings")
 
     def save(self, folder: Path, overwrite: bool) -> None:
         with self.engine.lock:
             values = self.engine.stored_value
             # One edited tensor makes the whole folder float32, or transformers would round it when loading.
-            dtypes = {values(parameter).dtype for parameter in self.checkpoint.network.parameters()}
+            dtypes = {values(parameter).dtype for parameter in self.network.parameters()}
             self.checkpoint.save(folder, values, dtypes.pop() if len(dtypes) == 1 else torch.float32, overwrite)
 
     def decode(self, ids: Sequence[int]) -> str:
         """A model without a tokenizer still works on ids; its text is empty."""
         return self.tokenizer.decode(ids) if self.has_tokenizer else ""
 
-    def checked_ids(self, ids: Any) -> np.ndarray:
+    def checked_ids(self, ids: Any, target: bool = False) -> np.ndarray:
         try:
             array = np.array(ids.tolist() if hasattr(ids, "tolist") else ids)
         except (TypeError, ValueError):
             array = np.array(None)
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise InputError(f"Expected text or a flat list of token ids, not {repr(ids)[:60]}")
-        outside = array[(array < 0) | (array >= self.engine.vocabulary)]
-        if len(outside):
-            raise InputError(
-                f"The token id {outside[0]} is outside the model's range, 0 to {self.engine.vocabulary - 1}"
-            )
-        return array.astype(np.int64)
+        array = array.astype(np.int64, copy=False)
+        vocabulary = self.engine.vocabulary if target else self._input_vocabulary
+        if len(array) and array.view(np.uint64).max() >= vocabulary:  # unsigned, so negative ones count too
+            token = int(array[array.view(np.uint64).argmax()])
+            piece = self.tokenizer.tokens([token])[0] if self.has_tokenizer and token > 0 else ""
+            shown = f"{token} ({piece})" if piece else token
+            raise InputError(f"The token id {shown} is outside the model's range, 0 to {vocabulary - 1}")
+        return array
 
-    def check_length(self, tokens: int, what: str = "The prompt") -> None:
-        if tokens > self.context:
-            raise InputError(f"{what} has {tokens} tokens, but the limit of {self.name} is {self.context}")
+    def check_length(self, tokens: int, what: str = "The prompt", limit: int | None = None) -> None:
+        if tokens > (limit := limit or self.context):
+            raise InputError(f"{what} has {tokens} tokens, but the limit of {self.name} is {limit}")
+
+    @cached_property
+    def _input_vocabulary(self) -> int:
+        return len(self.embedding.tokens.weight)

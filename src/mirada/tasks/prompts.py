@@ -1,6 +1,6 @@
-"""The forms that a prompt may take, and its token ids."""
+"""The forms that an input may take, and a prompt's token ids."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -13,24 +13,45 @@ Result = TypeVar("Result")
 MAX_CHARACTERS_PER_TOKEN = 256  # on average; past this a text is refused without tokenizing it
 
 
-def is_batch(inputs: Any) -> bool:
-    """A list is several inputs, unless it holds the token ids or the messages of one."""
+def is_batch(inputs: Any, ids: bool = True) -> bool:
+    """Several inputs, as opposed to one text, pair, picture, conversation or (with `ids`) list of token ids."""
     if isinstance(inputs, list):
-        return not inputs or not (isinstance(inputs[0], Integral | dict) or getattr(inputs[0], "ndim", None) == 0)
-    return getattr(inputs, "ndim", None) == 2
+        return not inputs or not (isinstance(inputs[0], Integral | Mapping) or getattr(inputs[0], "ndim", None) == 0)
+    if hasattr(inputs, "ndim"):  # an array, a tensor, or a column of a data frame
+        of_texts = getattr(inputs.dtype, "kind", "i") in "OUT" if hasattr(inputs, "dtype") else False
+        return inputs.ndim == (1 if of_texts else 2 if ids else 4)
+    return isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes | tuple | Mapping)
 
 
-def one_or_many(inputs: Any, task: Callable[[list[Any]], list[Result]]) -> Any:
-    return task(list(inputs)) if is_batch(inputs) else task([inputs])[0]
+def one_or_many(inputs: Any, task: Callable[[list[Any]], list[Result]], ids: bool = True) -> Any:
+    return task(list(inputs)) if is_batch(inputs, ids) else task([inputs])[0]
+
+
+def paired(first: Any, second: Any) -> Any:
+    """One pair, or a list of them. One text goes with each of a list."""
+    if not is_batch(first, ids=False) and not is_batch(second, ids=False):
+        return first, second
+    firsts, seconds = (list(side) if is_batch(side, ids=False) else None for side in (first, second))
+    if firsts is not None and seconds is not None and len(firsts) != len(seconds):
+        raise InputError(f"The two lists must be equally long, not {len(firsts)} and {len(seconds)}")
+    count = len(firsts or seconds or [])
+    return list(zip(firsts or [first] * count, seconds or [second] * count, strict=True))
+
+
+def checked_top(top: Any) -> int:
+    if not isinstance(top, Integral) or int(top) < 1:
+        raise InputError(f"top must be a whole number, 1 or more, not {top!r}")
+    return int(top)
 
 
 def prompt_ids(model: Loaded, prompt: Any, special_tokens: bool = True) -> np.ndarray:
-    if isinstance(prompt, str):
-        if len(prompt) > MAX_CHARACTERS_PER_TOKEN * model.context:
-            raise InputError(f"The prompt has {len(prompt)} characters, far past the limit of {model.context} tokens")
+    limit = model.checkpoint.design.source_context or model.context
+    if isinstance(prompt, str) or (isinstance(prompt, tuple) and prompt and isinstance(prompt[0], str) and model.heads):
+        if len(prompt) > MAX_CHARACTERS_PER_TOKEN * limit:
+            raise InputError(f"The prompt has {len(prompt)} characters, far past the limit of {limit} tokens")
         prompt = model.tokenizer.encode(prompt, special_tokens=special_tokens)
     ids = model.checked_ids(prompt)
-    model.check_length(len(ids))
+    model.check_length(len(ids), limit=limit)
     if len(ids):
         return ids
     start = model.generation_settings.get("bos_token_id")

@@ -20,3 +20,24 @@ class Generation:
 class Label(NamedTuple):
     label: str
     score: float
+
+
+class Entity(NamedTuple):
+    text: str  # the input's own characters, from start to end
+    label: str
+    start: int
+    end: int
+    score: float
+
+
+class Answer(NamedTuple):
+    text: str
+    start: int | None  # in the context; None if a model that writes its answer used other words
+    end: int | None
+    score: float
+
+
+class Box(NamedTuple):
+    label: str
+    score: float
+    box: tuple[float, float, float, float]  # left, top, right and bottom, in pixels of the upright picture

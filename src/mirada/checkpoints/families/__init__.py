@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from mirada.checkpoints.config import Config
-from mirada.checkpoints.families import falcon, gpt2, llama
+from mirada.checkpoints.families import bart, bert, detr, esm, falcon, gpt2, llama, t5, vit
 from mirada.checkpoints.families.design import Design
 from mirada.errors import CheckpointError
 
@@ -16,6 +16,18 @@ READERS: dict[str, Callable[[Config], Design]] = {
     "falcon": falcon.read,
     "RefinedWeb": falcon.read_refined_web,
     "RefinedWebModel": falcon.read_refined_web,
+    "bert": bert.read_bert,
+    "distilbert": bert.read_distilbert,
+    "roberta": bert.read_roberta,
+    "xlm-roberta": bert.read_roberta,
+    "esm": esm.read,
+    "vit": vit.read_vit,
+    "dinov2": vit.read_dinov2,
+    "t5": t5.read,
+    "mt5": t5.read,
+    "bart": bart.read_bart,
+    "marian": bart.read_marian,
+    "detr": detr.read,
 }
 
 

@@ -15,6 +15,8 @@ class Design:
     table: Table
     prefix: str  # of the stored names, which a model that was saved without its head leaves out
     context: int  # the most tokens in one sequence
+    source_context: int = 0  # ...and in an encoder-decoder's source
+    carried: tuple[str, ...] = ()  # tensors with this in their name are unused, but transformers expects them in a save
 
 
 def architecture(config: Config, *endings: str) -> str:

@@ -105,6 +105,13 @@ class Recording:
             plus=plus,
         )
 
+    def combine(
+        self, x: Buffer, *, scale: float = 1.0, factors: Buffer | None = None, plus: Buffer | None = None
+    ) -> Buffer:
+        _require(_alike(x, plus) and _alike(Buffer(x.rows, 1), factors), "a sum")
+        y = Buffer(x.rows, x.width)
+        return self._add(rowwise.COMBINE, y, x=x, width=x.width, scale=scale, factors=factors, plus=plus)
+
     def rotate(self, x: Buffer, rotation: Rotation) -> Buffer:
         half = len(rotation.frequencies)
         _require(x.width % (2 * half) == 0 and x.rows is self._all_rows, "a rotation")
@@ -137,6 +144,7 @@ class Recording:
         y = Buffer(self._all_rows, heads.count * heads.size)
         _require(_alike(y, q) and heads.count % heads.kv_count == 0, "the queries")
         if cross or self._cached:
+            _require(not cross or k is None, "cross-attention, whose keys must have been remembered,")
             storage = self._storage(layer, heads, cross) if cross else self._store(layer, heads, k, v, cross)
             capacity = self._capacity(storage, cross)
             source = {

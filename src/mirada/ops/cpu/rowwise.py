@@ -26,6 +26,7 @@ BLOCK_ROWS = 16
 # `panel` rows of the table are interleaved: 64 if it doubles as a packed output layer, otherwise 1.
 EMBEDDING = fields("ids table y width panel offset plus", floats="scale")
 NORMING = fields("x weight bias y width runs centre", floats="eps")
+COMBINING = fields("x y width factors plus", floats="scale")
 TURNING = fields("positions frequencies y half", floats="magnitude")
 ROTATING = fields("x turns y half heads")
 STORING = fields("k v slots y capacity heads size")
@@ -78,6 +79,17 @@ def _norm(address: int, first: int, last: int, _: int, scratch: int) -> None:
             store(y + i, normed, width - i)
 
 
+def _combine(address: int, first: int, last: int, _: int, scratch: int) -> None:
+    op = record_at(address, COMBINING)
+    for row in range(first, last):
+        factor, end = op.scale * floats(op.factors)[row] if op.factors else op.scale, (row + 1) * op.width
+        for i in range(row * op.width, end, LANES):
+            y = load(floats(op.x) + i, end - i) * factor
+            if op.plus:
+                y = y + load(floats(op.plus) + i, end - i)
+            store(floats(op.y) + i, y, end - i)
+
+
 def _turns(address: int, first: int, last: int, _: int, scratch: int) -> None:
     """Each row's cosines and then its sines, once for all layers."""
     op = record_at(address, TURNING)
@@ -114,5 +126,5 @@ def _store(address: int, first: int, last: int, _: int, scratch: int) -> None:
             copy(floats(op.v) + place, size, slot + size, size)
 
 
-NORM, TURNS = Kernel(_norm, NORMING), Kernel(_turns, TURNING)
+NORM, COMBINE, TURNS = Kernel(_norm, NORMING), Kernel(_combine, COMBINING), Kernel(_turns, TURNING)
 ROTATE, STORE = Kernel(_rotate, ROTATING), Kernel(_store, STORING)

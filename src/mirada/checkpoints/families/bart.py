@@ -1,0 +1,100 @@
+"""BART and Marian: the 2017 encoder-decoder, the first with learned positions and the second with sinusoidal ones."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from mirada import nn
+from mirada.checkpoints.config import Config
+from mirada.checkpoints.families.design import Design, architecture
+from mirada.checkpoints.table import Stored, Table
+
+SIDES = ("encoder", "decoder")
+PARTS = {"q_proj": "query", "k_proj": "key", "v_proj": "value", "out_proj": "output"}
+BLOCKS: Table = {
+    f"model.{side}.layers.{{}}.{theirs}": f"{side}.blocks.{{}}.{ours}"
+    for side in SIDES
+    for theirs, ours in {
+        **{f"self_attn.{theirs}": f"attention.{ours}" for theirs, ours in PARTS.items()},
+        **{f"encoder_attn.{theirs}": f"cross_attention.{ours}" for theirs, ours in PARTS.items()},
+        "self_attn_layer_norm": "attention_norm",
+        "encoder_attn_layer_norm": "cross_attention_norm",
+        "fc1": "feed_forward.up",
+        "fc2": "feed_forward.down",
+        "final_layer_norm": "feed_forward_norm",
+    }.items()
+}
+
+
+def _table(shared: bool, vocabulary: int) -> Table:
+    embeddings = {"embed_tokens": "tokens", "embed_positions": "positions", "layernorm_embedding": "norm"}
+    return {
+        **({"model.shared": "encoder.embedding.tokens"} if shared else {}),
+        **{
+            f"model.{side}.{theirs}": f"{side}.embedding.{ours}"
+            for side in SIDES
+            for theirs, ours in embeddings.items()
+        },
+        **BLOCKS,
+        "lm_head.weight": "head.weight",
+        "final_logits_bias": Stored(("head.bias",), weight_shape=(1, vocabulary)),
+        "classification_head.dense": "heads.sequence.0",
+        "classification_head.out_proj": "heads.sequence.1",
+    }
+
+
+def read_bart(config: Config) -> Design:
+    config.only(normalize_embedding=True, static_position_embeddings=False)
+    width = config.size("d_model")
+    return _read(
+        config, lambda context: {"positions": nn.LearnedPositions(context, width, 2), "norm": nn.LayerNorm(width)}
+    )
+
+
+def read_marian(config: Config) -> Design:
+    config.only(normalize_embedding=False, static_position_embeddings=True)
+    width = config.size("d_model", most=2**14)
+    return _read(config, lambda context: {"positions": nn.SinusoidalPositions(context, width, sines_first=True)})
+
+
+def read_blocks(config: Config, side: str, *, causal: bool, activation: str = "gelu") -> list[nn.Block]:
+    """The blocks of any family that kept BART's names for their settings."""
+    width, dropout = config.size("d_model"), config.number("dropout", 0.1)
+    heads, weight_dropout = config.size(f"{side}_attention_heads"), config.number("attention_dropout", 0.0)
+    attention = partial(nn.MultiHeadAttention, width, heads, dropout=dropout, weight_dropout=weight_dropout)
+    hidden, activation = config.size(f"{side}_ffn_dim"), config.activation("activation_function", activation)
+    return [
+        nn.Block(
+            attention(causal=causal),
+            nn.FeedForward(width, hidden, activation, dropout=dropout),
+            partial(nn.LayerNorm, width),
+            cross_attention=attention(cross=True) if side == "decoder" else None,
+        )
+        for _ in range(config.layers(f"{side}_layers"))
+    ]
+
+
+def _read(config: Config, embedding_parts: Callable[[int], dict[str, Any]]) -> Design:
+    config.only(normalize_before=False, add_final_layer_norm=False)
+    width, context = config.size("d_model"), config.size("max_position_embeddings", 1024, most=2**16)
+    shared, vocabulary = config.flag("share_encoder_decoder_embeddings", True), config.size("vocab_size")
+    target_vocabulary = vocabulary if shared else config.size("decoder_vocab_size", vocabulary)
+    scale, dropout = width**0.5 if config.flag("scale_embedding", False) else 1.0, config.number("dropout", 0.1)
+
+    def stack(side: str, size: int) -> nn.Stack:
+        embedding = nn.TokenEmbedding(
+            nn.Embedding(size, width), scale=scale, dropout=dropout, **embedding_parts(context)
+        )
+        return nn.Stack(embedding, read_blocks(config, side, causal=side == "decoder"))
+
+    encoder, decoder = stack("encoder", vocabulary), stack("decoder", target_vocabulary)
+    if shared:
+        decoder.embedding.tokens.weight = encoder.embedding.tokens.weight
+    table = _table(shared, target_vocabulary)
+    if architecture(config, "ForConditionalGeneration", "ForSequenceClassification") == "ForSequenceClassification":
+        pooler = nn.Linear(width, width, activation="tanh", dropout=config.number("classifier_dropout", 0.0))
+        head = nn.Head(pooler, nn.Linear(width, len(config.labels())), pooling="last")
+        start = config.size("decoder_start_token_id", 2, least=0, most=vocabulary - 1)
+        return Design(nn.RereadingClassifier(encoder, decoder, head, start), table, "model.", context, context)
+    network = nn.EncoderDecoder(encoder, decoder, head_bias=config.stores("final_logits_bias"))
+    return Design(network, table, "model.", context, context)

@@ -1,0 +1,70 @@
+"""ViT and DINOv2: an encoder over the squares of a picture."""
+
+from functools import partial
+
+from mirada import nn
+from mirada.checkpoints.config import Config
+from mirada.checkpoints.families.bert import BLOCK, read_blocks, read_norm
+from mirada.checkpoints.families.design import Design, architecture
+from mirada.checkpoints.table import Stored, Table
+
+VIT_LAYER: Table = {
+    "layernorm_before": BLOCK + "attention_norm",
+    "layernorm_after": BLOCK + "feed_forward_norm",
+    "intermediate.dense": BLOCK + "feed_forward.up",
+    "output.dense": BLOCK + "feed_forward.down",
+}
+DINO_LAYER: Table = {
+    "norm1": BLOCK + "attention_norm",
+    "layer_scale1.lambda1": BLOCK + "attention_scale",
+    "norm2": BLOCK + "feed_forward_norm",
+    "layer_scale2.lambda1": BLOCK + "feed_forward_scale",
+}
+PLAIN_MLP: Table = {"mlp.fc1": BLOCK + "feed_forward.up", "mlp.fc2": BLOCK + "feed_forward.down"}
+GATED_MLP: Table = {
+    "mlp.weights_in": Stored((BLOCK + "feed_forward.gate", BLOCK + "feed_forward.up")),
+    "mlp.weights_out": BLOCK + "feed_forward.down",
+}
+
+
+def read_vit(config: Config) -> Design:
+    blocks = read_blocks(config, norm_first=True, bias=config.flag("qkv_bias", True), output_bias=True)
+    return _read(config, "vit.", VIT_LAYER, blocks, read_norm(config)(), "first")
+
+
+def read_dinov2(config: Config) -> Design:
+    width, gated = config.size("hidden_size"), config.flag("use_swiglu_ffn", False)
+    hidden = int(width * config.number("mlp_ratio", 4, positive=True))
+    feed_forward = partial(nn.FeedForward, width, hidden, config.activation("hidden_act", "gelu"))
+    if gated:  # two thirds as wide, for as many parameters, and then a multiple of 8
+        feed_forward = partial(nn.FeedForward, width, (hidden * 2 // 3 + 7) // 8 * 8, "silu", gated=True)
+    bias = config.flag("qkv_bias", True)
+    blocks = read_blocks(
+        config, norm_first=True, layer_scale=True, eps=1e-6, feed_forward=feed_forward, bias=bias, output_bias=True
+    )
+    layer = DINO_LAYER | (GATED_MLP if gated else PLAIN_MLP)
+    return _read(config, "dinov2.", layer, blocks, read_norm(config, 1e-6)(), "first and mean")
+
+
+def _read(
+    config: Config, prefix: str, layer: Table, blocks: list[nn.Block], norm: nn.LayerNorm, pooling: str
+) -> Design:
+    width, patch, channels = config.size("hidden_size"), config.size("patch_size", 16), config.size("num_channels", 3)
+    grid = config.size("image_size", 224, least=patch) // patch
+    heads = {}
+    if architecture(config, "ForImageClassification") != "Model":
+        pooled = width if pooling == "first" else 2 * width
+        heads["sequence"] = nn.Head(nn.Linear(pooled, len(config.labels())), pooling=pooling)
+    layer = layer | {"attention.output.dense": BLOCK + "attention.output"}
+    layer |= {"attention.attention." + part: BLOCK + "attention." + part for part in ("query", "key", "value")}
+    projection = Stored(("encoder.embedding.projection",), weight_shape=(width, channels, patch, patch))
+    table: Table = {
+        prefix + "embeddings.patch_embeddings.projection": projection,
+        prefix + "embeddings.cls_token": "encoder.embedding.first",
+        prefix + "embeddings.position_embeddings": "encoder.embedding.positions",
+        **{prefix + "encoder.layer.{}." + theirs: ours for theirs, ours in layer.items()},
+        prefix + "layernorm": "encoder.norm",
+        "classifier": "heads.sequence.0",
+    }
+    network = nn.Encoder(nn.Stack(nn.PatchEmbedding(width, patch, grid, channels), blocks, norm), heads)
+    return Design(network, table, prefix, 1 + grid * grid, carried=("pooler", "mask_token"))

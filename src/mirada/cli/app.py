@@ -1,0 +1,55 @@
+"""The list of commands."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+import mirada
+from mirada.cli import reading_commands as reading
+from mirada.cli import writing_commands as writing
+from mirada.cli.chat_command import chat
+from mirada.cli.detect_command import detect
+from mirada.cli.embed_command import embed
+from mirada.cli.flags import expanded
+from mirada.cli.info_command import info
+
+COMMANDS: list[Callable[..., Any]] = [
+    writing.generate,
+    chat,
+    writing.translate,
+    writing.summarize,
+    reading.classify,
+    reading.entities,
+    reading.answer,
+    reading.fill_mask,
+    embed,
+    reading.similarity,
+    reading.next_sentence,
+    reading.perplexity,
+    detect,
+    info,
+]
+
+# Plain help, because importing Rich would triple the time that --help takes.
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 120},
+)
+for command in COMMANDS:
+    app.command()(expanded(command))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(mirada.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def overview(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Run Hugging Face models, fast, on an ordinary machine."""

@@ -1,0 +1,85 @@
+"""`mirada chat`: one reply, a conversation, or a reply to each row of a file."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from typing import Annotated, Any, TextIO
+
+from typer import Argument
+
+from mirada.cli.flags import DecodingFlags, InputFlags, ModelFlags, OutputFlags, flag
+from mirada.cli.output import opened, show_json
+from mirada.cli.rows import open_input, run_task, text_column, writes_table
+from mirada.cli.terminal import complain, show, tell
+from mirada.cli.writing_commands import writing_task
+from mirada.errors import InputError
+
+
+def chat(
+    inputs: InputFlags,
+    output: OutputFlags,
+    model: ModelFlags,
+    decoding: DecodingFlags,
+    message: Annotated[str | None, Argument(help="Ask once, and exit.", show_default=False)] = None,
+    system: Annotated[str | None, flag(help="An instruction that comes before the conversation.")] = None,
+) -> None:
+    """Talk with a chat model. Each line of standard input is a turn; each row of --input is a conversation."""
+    options, start = decoding.options(), [{"role": "system", "content": system}] if system else []
+    if (
+        inputs.input
+        or inputs.format
+        or inputs.whole
+        or writes_table(output)
+        or options.get("num_return_sequences", 1) > 1
+    ):
+
+        def call(loaded: Any, texts: list[str], **options: Any) -> Any:
+            return loaded.chat([[*start, {"role": "user", "content": text}] for text in texts], **options)
+
+        task = writing_task(inputs, options, "reply", lambda: model.load("chat"), call, whole=False)
+        return run_task(task, None if message is None else [message], inputs, output)
+
+    typed = message is None and sys.stdin.isatty()
+    with opened(output) as out:
+        loaded, messages = model.load("chat"), list(start)
+        for turn in [message] if message is not None else _typed_turns() if typed else _piped_turns(inputs):
+            if message is None and turn.strip() == "/reset":
+                messages = list(start)
+                continue
+            asked = [*messages, {"role": "user", "content": turn}]
+            try:
+                reply = _reply(loaded.stream(asked, **options), out, output.json, typed)
+            except InputError as error:
+                if not typed or not messages[len(start) :]:
+                    raise
+                complain(f"{error}. Type /reset to start again.")
+            else:
+                messages = [*asked, {"role": "assistant", "content": reply}]
+
+
+def _reply(stream: Any, out: TextIO, as_json: bool, typed: bool) -> str:
+    pieces = []
+    with suppress(KeyboardInterrupt) if typed else nullcontext():  # at a keyboard, Ctrl-C ends only the reply
+        for piece in stream:
+            pieces.append(piece)
+            show("" if as_json else piece, out)
+    if as_json:
+        show_json(stream.result, out)
+    else:
+        show("\n", out)
+    return "".join(pieces)
+
+
+def _typed_turns() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401 (gives input() editing and history)
+    tell("Type a message. /reset starts again; /exit or Ctrl-D ends.")
+    with suppress(EOFError):
+        while (turn := input("\n> " if sys.stdout.isatty() else "")).strip() != "/exit":
+            if turn.strip():
+                yield turn
+
+
+def _piped_turns(inputs: InputFlags) -> Iterator[str]:
+    with open_input([text_column(inputs)], inputs) as table:
+        yield from (row.inputs[0] for row in table if row.inputs[0].strip())

@@ -1,0 +1,61 @@
+"""`mirada detect`: the objects in pictures, listed or drawn."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument
+
+from mirada.cli.flags import InputFlags, ModelFlags, OutputFlags, flag
+from mirada.cli.output import aligned
+from mirada.cli.reading_commands import prepared
+from mirada.cli.rows import Task, run_task, text_column
+from mirada.errors import InputError
+from mirada.storage import check_target, new_file
+
+PICTURE_ENDINGS = (".png", ".jpg", ".jpeg", ".webp")
+
+
+def detect(
+    inputs: InputFlags,
+    output: OutputFlags,
+    model: ModelFlags,
+    image: Annotated[str | None, Argument(help="A picture's path.  [default: --input]", show_default=False)] = None,
+    threshold: Annotated[float, flag(help="The least score of an object.  [default: 0.9]")] = 0.9,
+    draw: Annotated[Path | None, flag(help="Draw the boxes, in this picture file or, for many, this folder.")] = None,
+) -> None:
+    """Find the objects in a picture."""
+    if output.out and output.out.suffix.lower() in PICTURE_ENDINGS:
+        draw, output.out = output.out, None
+    one_file = draw is not None and draw.suffix.lower() in PICTURE_ENDINGS
+    if one_file and image is None and not (inputs.input and inputs.input.suffix.lower() in PICTURE_ENDINGS):
+        raise InputError("For several pictures, --draw takes a folder")
+    if draw:
+        check_target(draw, output.overwrite)
+    taken: set[Path] = set()
+
+    def target(source: Path) -> Path:
+        assert draw
+        names = (draw / f"{source.stem}{f'-{n}' if n > 1 else ''}.png" for n in range(1, len(taken) + 2))
+        taken.add(name := draw if one_file else next(name for name in names if name not in taken))
+        return name
+
+    def call(loaded: Any, images: list[Any]) -> Any:
+        from mirada.views.boxes import draw_boxes
+
+        found = loaded.detect(images, threshold)
+        for source, boxes in zip(images, found, strict=True) if draw else ():
+            with new_file(target(Path(source)), output.overwrite) as path:
+                draw_boxes(source, boxes).save(path)
+        return found
+
+    def cells(boxes: Any) -> list[Any]:
+        listed = [{"label": b.label, "score": round(b.score, 4), "box": [round(x, 1) for x in b.box]} for b in boxes]
+        return ["; ".join(box.label for box in boxes), listed]
+
+    def lines(boxes: Any) -> str:
+        return aligned([[box.label, f"{box.score:.3f}", *(f"{edge:.0f}" for edge in box.box)] for box in boxes])
+
+    task = Task(
+        [text_column(inputs)], prepared(model, "detect", call), ["objects", "boxes"], cells, lines, first_batch=1
+    )
+    run_task(task, None if image is None else [image], inputs, output)

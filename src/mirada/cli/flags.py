@@ -1,0 +1,104 @@
+"""Flags that several commands share. A command takes a whole group as one parameter."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+if TYPE_CHECKING:
+    from mirada.model import Model
+
+Truncate = Annotated[bool, Option("--truncate", help="Read only as much of a long text as fits at once.")]
+
+
+def flag(*names: str, help: str, metavar: str | None = None) -> Any:
+    return Option(*names, help=help, metavar=metavar, show_default=False)
+
+
+@dataclass
+class ModelFlags:
+    model: Annotated[str | None, flag("--model", "-m", help="A Hub name or a folder.  [default: by language]")] = None
+    language: Annotated[str | None, flag(help="en, es or ca, for the default model.  [default: detected]")] = None
+    precision: Annotated[str, Option(help="float32 or int8; on a GPU, bfloat16 or float16.")] = "float32"
+    device: Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")] = "auto"
+    threads: Annotated[int | None, flag(help="[default: the usable cores]")] = None
+    revision: Annotated[str | None, flag(help="A branch, tag or commit on the Hub.")] = None
+
+    def load(self, task: str) -> "Model":
+        from mirada.model import load
+
+        settings = {field.name: getattr(self, field.name) for field in fields(self)}
+        return load(settings.pop("model"), task=task, **settings)
+
+
+@dataclass
+class OutputFlags:
+    out: Annotated[Path | None, flag("--out", "-o", help="Write to this file; its ending sets the format.")] = None
+    overwrite: Annotated[bool, flag("--overwrite", help="Replace --out if it exists.")] = False
+    json: Annotated[bool, flag("--json", help="Write JSON, one line for each input.")] = False
+
+
+@dataclass
+class InputFlags:
+    input: Annotated[
+        Path | None, flag("--input", "-i", help="Text, CSV, TSV, xlsx, JSON Lines, FASTA, or pictures.")
+    ] = None
+    column: Annotated[str | None, flag(help="The name or number of the column to read.")] = None
+    format: Annotated[str | None, flag(help="The input's format, if its ending doesn't say.")] = None
+    encoding: Annotated[str | None, flag(help="The input's encoding.  [default: utf-8]")] = None
+    sheet: Annotated[str | None, flag(help="The sheet of a workbook.")] = None
+    no_header: Annotated[bool, flag("--no-header", help="The table's first row is data.")] = False
+    whole: Annotated[bool | None, flag("--whole/--lines", help="Plain text is one input, or one for each line.")] = None
+
+
+@dataclass
+class DecodingFlags:
+    max_new_tokens: Annotated[int | None, flag(help="[default: to the end token or the model's limit]")] = None
+    min_new_tokens: Annotated[int | None, flag(help="No end token before this many.")] = None
+    max_length: Annotated[int | None, flag(help="Like --max-new-tokens, but the prompt counts.")] = None
+    min_length: Annotated[int | None, flag(help="Like --min-new-tokens, but the prompt counts.")] = None
+    do_sample: Annotated[bool | None, flag(help="The next four flags turn sampling on too.")] = None
+    temperature: Annotated[float | None, flag(help="Below 1 is safer, above 1 bolder; 0 is greedy.")] = None
+    top_k: Annotated[int | None, flag(help="Draw from the likeliest k tokens; 0 is off.")] = None
+    top_p: Annotated[float | None, flag(help="Draw from the fewest tokens whose probability is p.")] = None
+    min_p: Annotated[float | None, flag(help="Drop tokens under this share of the likeliest.")] = None
+    seed: Annotated[int | None, flag(help="The same seed draws the same text.")] = None
+    num_beams: Annotated[int | None, flag(help="Beam search, with this many beams.")] = None
+    length_penalty: Annotated[float | None, flag(help="Higher favours longer beams.")] = None
+    early_stopping: Annotated[bool | None, flag(help="End when enough beams have finished.")] = None
+    no_repeat_ngram_size: Annotated[int | None, flag(help="Never repeat a run of this many tokens.")] = None
+    repetition_penalty: Annotated[float | None, flag(help="Above 1 discourages tokens already seen.")] = None
+    num_return_sequences: Annotated[int | None, flag(help="Give this many samples or beams.")] = None
+    forced_bos_token_id: Annotated[int | None, flag(help="Start with this token.")] = None
+    forced_eos_token_id: Annotated[int | None, flag(help="End with this token at the length limit.")] = None
+    stop: Annotated[list[str] | None, flag(help="End just before this text. May be repeated.")] = None
+    speculate: Annotated[bool | None, flag(help="Draft tokens ahead: the same text, sooner.  [default: on]")] = None
+
+    def options(self) -> dict[str, Any]:
+        """Checked before any model is loaded."""
+        from mirada.decoding import Options
+
+        chosen = {name: value for name, value in vars(self).items() if value is not None and value != []}
+        Options.check(chosen)
+        return chosen
+
+
+def expanded(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The command as Typer needs it, with a parameter for each field of its groups."""
+    parameters = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {each.name: each.annotation for each in parameters if is_dataclass(each.annotation)}
+    flat = [each for each in parameters if each.name not in groups]
+    flat += [field for group in groups.values() for field in inspect.signature(group).parameters.values()]
+
+    @wraps(command)
+    def call(**values: Any) -> Any:
+        built = {name: group(*(values.pop(field.name) for field in fields(group))) for name, group in groups.items()}
+        return command(**built, **values)
+
+    call.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])  # type: ignore[attr-defined]
+    call.__annotations__ = {each.name: each.annotation for each in flat}
+    return call

@@ -1,0 +1,53 @@
+"""`mirada info`: a model's shape and abilities, or this installation's."""
+
+from typing import Annotated, Any
+
+from typer import Argument
+
+import mirada
+from mirada.cli.flags import ModelFlags, OutputFlags
+from mirada.cli.output import aligned, opened, show_json
+from mirada.cli.terminal import show
+
+MOST_LISTED = 12
+
+
+def info(
+    output: OutputFlags,
+    model: ModelFlags,
+    name: Annotated[str | None, Argument(help="The same as --model.", show_default=False)] = None,
+) -> None:
+    """Describe a model or, without one, this machine and the default models."""
+    model.model = name or model.model
+    with opened(output) as out:
+        facts = model.load("generate").info() if model.model else _installation(model.language or "en")
+        if output.json:
+            show_json(facts, out)
+        else:
+            show(aligned([[key.replace("_", " "), _readable(value)] for key, value in facts.items()]) + "\n", out)
+
+
+def _installation(language: str) -> dict[str, Any]:
+    import torch
+
+    from mirada import catalogue, machine
+    from mirada.inputs.languages import code
+    from mirada.ops.cpu.compiler import cache_folder
+    from mirada.ops.cpu.target import TARGET
+
+    return {
+        "mirada": mirada.__version__,
+        "pytorch": torch.__version__,
+        "kernels": TARGET.name,
+        "kernel_cache": str(cache_folder()),
+        "threads": machine.usable_cores(),
+        "free_memory": machine.size(machine.free_memory()),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",
+        **{f"{task}_model": catalogue.default_model(task, code(language)) for task in catalogue.FOR_TEXT},
+    }
+
+
+def _readable(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(value[:MOST_LISTED]) + (f", … ({len(value):,} in all)" if len(value) > MOST_LISTED else "")
+    return f"{value:,}" if isinstance(value, int) else str(value)

@@ -1,0 +1,192 @@
+"""The commands that label, mark up or measure their input."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument
+
+from mirada.cli.flags import InputFlags, ModelFlags, OutputFlags, Truncate, flag
+from mirada.cli.output import aligned, plain
+from mirada.cli.rows import Task, run_task, text_column
+from mirada.cli.writing_commands import Text
+from mirada.errors import InputError
+from mirada.tables import Column, Table
+
+Second = Annotated[str | None, Argument(help="The second text of a pair.", show_default=False)]
+SecondColumn = Annotated[str | None, flag(help="The column with the second text of each pair.")]
+FIRST_NAMES, SECOND_NAMES = ("sentence1", "text1", "premise", "a"), ("sentence2", "text2", "hypothesis", "b")
+DIGITS = 6
+
+
+def prepared(model: ModelFlags, task: str, call: Callable[..., Any]) -> Callable[[Table | None], Callable[..., Any]]:
+    """`call(model, first column, second column…)` gives a result for each row."""
+
+    def prepare(table: Table | None) -> Callable[[list[tuple[str, ...]]], Any]:
+        if table and table.format == "fasta" and model.model is None:
+            model.language = "protein"
+        loaded, as_path = model.load(task), table is not None and table.format == "images"
+        width = len(table.input_columns) if table else None
+
+        def compute(rows: list[tuple[str, ...]]) -> Any:
+            columns = [[Path(row[n]) if as_path else row[n] for row in rows] for n in range(width or len(rows[0]))]
+            return call(loaded, *columns)
+
+        return compute
+
+    return prepare
+
+
+def pair_columns(inputs: InputFlags, second_column: str | None) -> list[Column]:
+    return [text_column(inputs, *FIRST_NAMES), Column("second", second_column, SECOND_NAMES, "--second-column")]
+
+
+def classify(
+    inputs: InputFlags,
+    output: OutputFlags,
+    model: ModelFlags,
+    text: Annotated[str | None, Argument(help="A text, or a picture's path.", show_default=False)] = None,
+    second: Second = None,
+    labels: Annotated[list[str] | None, flag(help="Your own labels, with commas between (zero-shot).")] = None,
+    hypothesis: Annotated[str | None, flag(help='The claim tested for each label, as in "It is about {}."')] = None,
+    multi_label: Annotated[bool | None, flag("--multi-label", help="Score each label by itself.")] = None,
+    top: Annotated[int | None, flag(help="Labels to give.  [default: 5, or 1 for each row]")] = None,
+    second_column: SecondColumn = None,
+    truncate: Truncate = False,
+) -> None:
+    """Label a text, a pair of texts or a picture. The default for text is sentiment."""
+    names = [name.strip() for group in labels for name in group.split(",")] if labels else None
+    if top is not None and top < 1:
+        raise InputError(f"--top must be 1 or more, not {top}")
+    kept = top or (len(names) if names and multi_label else 1)
+
+    def call(loaded: Any, *columns: list[Any]) -> Any:
+        texts = list(zip(*columns, strict=True)) if len(columns) > 1 else columns[0]
+        found = loaded.classify(texts, names, multi_label=multi_label, hypothesis=hypothesis, truncate=truncate)
+        return [ranked[: top or max(5, len(names or []))] for ranked in found]
+
+    def cells(ranked: Any) -> list[Any]:
+        found = [cell for label, score in ranked[:kept] for cell in (label, round(score, DIGITS))]
+        return found + [None] * (2 * kept - len(found))
+
+    columns = [name + (f"_{rank + 1}" if rank else "") for rank in range(kept) for name in ("label", "score")]
+    wanted = pair_columns(inputs, second_column) if second is not None or second_column else [text_column(inputs)]
+    task = Task(wanted, prepared(model, "classify", call), columns, cells, _ranking)
+    run_task(task, None if text is None else [text, second or ""][: len(wanted)], inputs, output)
+
+
+def entities(inputs: InputFlags, output: OutputFlags, model: ModelFlags, text: Text = None) -> None:
+    """Find the names of people, places and organisations."""
+
+    def cells(found: Any) -> list[Any]:
+        spans = [plain(each._replace(score=round(each.score, DIGITS))) for each in found]
+        return ["; ".join(f"{each.text} ({each.label})" for each in found), spans]
+
+    def lines(found: Any) -> str:
+        return aligned([[each.text, each.label, f"{each.start}-{each.end}", f"{each.score:.3f}"] for each in found])
+
+    prepare = prepared(model, "entities", lambda loaded, texts: loaded.entities(texts))
+    task = Task([text_column(inputs)], prepare, ["entities", "entity_spans"], cells, lines)
+    run_task(task, None if text is None else [text], inputs, output)
+
+
+def answer(
+    inputs: InputFlags,
+    output: OutputFlags,
+    model: ModelFlags,
+    question: Annotated[str | None, Argument(help="[default: each row's own]", show_default=False)] = None,
+    text: Annotated[str | None, Argument(help="The text to answer from.", show_default=False)] = None,
+    context: Annotated[str | None, flag(help="The same, as a flag.")] = None,
+    question_column: Annotated[str | None, flag(help="The column with each row's question.")] = None,
+    top: Annotated[int, flag(help="Answers to show.")] = 1,
+) -> None:
+    """Answer a question from a text. A plain text file is one text, unless you pass --lines."""
+    context = text if context is None else context
+    wanted = [Column("context", inputs.column, ("context", "contexto", *text_column(inputs).usual))]
+    if question is None:
+        wanted.append(Column("question", question_column, ("question", "pregunta"), "--question-column"))
+        if context is not None:
+            raise InputError("Give the question too, as the first argument")
+
+    def call(loaded: Any, contexts: list[str], questions: list[str] | None = None) -> Any:
+        return loaded.answer(question if questions is None else questions, contexts, top)
+
+    def cells(found: Any) -> list[Any]:
+        return [*found[0][:3], round(found[0].score, DIGITS)] if found else [None] * 4
+
+    def lines(found: Any) -> str:
+        return found[0].text if len(found) == 1 else _ranking([(each.text, each.score) for each in found])
+
+    columns = ["answer", "answer_start", "answer_end", "answer_score"]
+    task = Task(wanted, prepared(model, "answer", call), columns, cells, lines, whole=True)
+    run_task(task, None if context is None else [context], inputs, output)
+
+
+def fill_mask(
+    inputs: InputFlags,
+    output: OutputFlags,
+    model: ModelFlags,
+    text: Text = None,
+    top: Annotated[int, flag(help="Candidates for each mask.  [default: 5]")] = 5,
+) -> None:
+    """Suggest words, or amino acids, for each <mask> or [MASK]."""
+
+    def cells(masks: Any) -> list[Any]:
+        candidates = [{label: round(score, DIGITS) for label, score in reversed(ranked)} for ranked in masks]
+        return ["; ".join(ranked[0].label for ranked in masks), [dict(reversed(each.items())) for each in candidates]]
+
+    prepare = prepared(model, "fill_mask", lambda loaded, texts: loaded.fill_mask(texts, top))
+    task = Task([text_column(inputs)], prepare, ["fill", "candidates"], cells, lambda m: "\n\n".join(map(_ranking, m)))
+    run_task(task, None if text is None else [text], inputs, output)
+
+
+def perplexity(inputs: InputFlags, output: OutputFlags, model: ModelFlags, text: Text = None) -> None:
+    """How surprised a language model is by a text. A plain text file is one text, unless you pass --lines."""
+    prepare = prepared(model, "perplexity", lambda loaded, texts: loaded.perplexity(texts))
+    task = number_task([text_column(inputs)], prepare, "perplexity")
+    task.whole = True
+    run_task(task, None if text is None else [text], inputs, output)
+
+
+def similarity(
+    inputs: InputFlags,
+    output: OutputFlags,
+    model: ModelFlags,
+    first: Text = None,
+    second: Second = None,
+    second_column: SecondColumn = None,
+    truncate: Truncate = False,
+) -> None:
+    """How alike two texts or two pictures are, from -1 to 1."""
+    prepare = prepared(model, "similarity", lambda loaded, a, b: loaded.similarity(a, b, truncate=truncate))
+    run_task(
+        number_task(pair_columns(inputs, second_column), prepare, "similarity"), _both(first, second), inputs, output
+    )
+
+
+def next_sentence(
+    inputs: InputFlags,
+    output: OutputFlags,
+    model: ModelFlags,
+    first: Text = None,
+    second: Second = None,
+    second_column: SecondColumn = None,
+    truncate: Truncate = False,
+) -> None:
+    """The probability that the second text follows the first."""
+    prepare = prepared(model, "next_sentence", lambda loaded, a, b: loaded.next_sentence(a, b, truncate=truncate))
+    run_task(number_task(pair_columns(inputs, second_column), prepare, "follows"), _both(first, second), inputs, output)
+
+
+def number_task(wanted: list[Column], prepare: Callable[..., Any], column: str) -> Task:
+    return Task(wanted, prepare, [column], lambda number: [round(number, DIGITS)], lambda number: f"{number:.4f}")
+
+
+def _both(first: str | None, second: str | None) -> list[str] | None:
+    if first is not None and second is None:
+        raise InputError("Give two texts, or a table with --input")
+    return None if first is None or second is None else [first, second]
+
+
+def _ranking(ranked: Any) -> str:
+    return aligned([[label, f"{score:.4f}"] for label, score in ranked])

@@ -1,0 +1,161 @@
+"""Running a task over its input: the command's arguments, or the rows of a file, a batch at a time."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import typer
+
+from mirada.cli.flags import InputFlags, OutputFlags
+from mirada.cli.output import opened, show_json
+from mirada.cli.terminal import complain, show
+from mirada.errors import InputError
+from mirada.tables import Column, Row, Table, read_table, write_table
+
+TEXT_NAMES = ("text", "texto", "sentence", "frase", "review", "comment", "comentario", "comentari", "prompt")
+USUAL_NAMES = (*TEXT_NAMES, "sequence", "image")
+TABLE_ENDINGS = (".csv", ".tsv", ".xlsx", ".jsonl", ".ndjson", ".npy")
+BATCH_SECONDS, LARGEST_BATCH, BATCH_CHARACTERS = 2.0, 1024, 2**22
+
+
+@dataclass
+class Task:
+    wanted: Sequence[Column]
+    prepare: Callable[[Table | None], Callable[[list[tuple[str, ...]]], Any]]  # loads the model; gives the batch call
+    columns: Sequence[str]
+    cells: Callable[[Any], Sequence[Any]]  # a result as a value for each of `columns`
+    text: Callable[[Any], str]  # a result for a person to read
+    whole: bool = False  # whether plain text is one input unless the user says otherwise
+    first_batch: int = 64
+    rearrange: Callable[[Any], Any] | None = None  # takes and gives pairs of a row and its result
+
+
+def text_column(inputs: InputFlags, *more: str) -> Column:
+    return Column("text", inputs.column, (*more, *USUAL_NAMES))
+
+
+def run_task(task: Task, given: Sequence[str] | None, inputs: InputFlags, output: OutputFlags) -> None:
+    if given is not None and inputs.input is not None:
+        raise InputError("Give the input as an argument or with --input, not both")
+    if given is not None:
+        return _run_one(task, tuple(given), output)
+    with open_input(task.wanted, inputs, task.whole) as table:
+        if table.whole:
+            return _run_one(task, next((row.inputs for row in table), ("",)), output)
+        failed = _run_rows(task, table, output)
+    if failed:
+        complain(f"{failed:,} of the rows failed, and have empty results")
+        raise typer.Exit(1)
+
+
+@contextmanager
+def open_input(wanted: Sequence[Column], inputs: InputFlags, whole: bool = False) -> Iterator[Table]:
+    from mirada.tables.formats import input_format
+
+    source = None if str(inputs.input) == "-" else inputs.input
+    if inputs.input is None and (sys.stdin is None or sys.stdin.isatty()):
+        raise InputError("There is no input: give it as an argument, with --input, or through a pipe")
+    whole = whole and input_format(source, inputs.format) == "text" if inputs.whole is None else inputs.whole
+    options: dict[str, Any] = {"format": inputs.format, "encoding": inputs.encoding, "sheet": inputs.sheet}
+    with read_table(source, wanted=wanted, whole=whole, header=not inputs.no_header, **options) as table:
+        yield table
+
+
+def writes_table(output: OutputFlags) -> bool:
+    return output.out is not None and output.out.suffix.lower() in TABLE_ENDINGS and not output.json
+
+
+def _run_one(task: Task, given: tuple[str, ...], output: OutputFlags) -> None:
+    if writes_table(output):
+        row = Row(1, {column.role: value for column, value in zip(task.wanted, given, strict=True)}, given)
+        with write_table(output.out, like=None, added=task.columns, overwrite=output.overwrite) as writer:
+            writer.write(row, dict(zip(task.columns, task.cells(task.prepare(None)([given])[0]), strict=True)))
+        return
+    with opened(output) as out:
+        result = task.prepare(None)([given])[0]
+        if output.json or (output.out and output.out.suffix.lower() == ".json"):
+            show_json(result, out)
+        elif text := task.text(result):
+            show(text + "\n", out)
+
+
+def _run_rows(task: Task, table: Table, output: OutputFlags) -> int:
+    """Returns how many rows failed."""
+    format, failed = "jsonl" if output.json else None, 0
+    if task.rearrange and table.format == "text" and not (output.json or output.out):
+        format = "tsv"  # out of order, results mean nothing without their lines
+
+    def results(compute: Callable[[list[Any]], Any], after_batch: Callable[[int], None]) -> Iterator[tuple[Row, Any]]:
+        nonlocal failed
+        for rows in _batches(table, task.first_batch):
+            found = iter(_attempt(compute, [row.inputs for row in rows if _has_input(row)]))
+            for row in rows:
+                result = next(found) if _has_input(row) else None
+                if problem := row.problem or (str(result) if isinstance(result, InputError) else None):
+                    complain(f"Line {row.line}: {problem}")
+                    failed, result = failed + 1, None
+                yield row, result
+            writer.flush()
+            after_batch(len(rows))
+
+    with write_table(output.out, like=table, added=task.columns, format=format, overwrite=output.overwrite) as writer:
+        compute = task.prepare(table)
+        with progress_bar(table, output) as advance:
+            for row, result in (task.rearrange or iter)(results(compute, advance)):
+                writer.write(row, {} if result is None else dict(zip(task.columns, task.cells(result), strict=True)))
+    return failed
+
+
+def _has_input(row: Row) -> bool:
+    return all(value.strip() for value in row.inputs)
+
+
+def _attempt(compute: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:
+    """A result or an error for each input. A batch that fails is halved until the bad rows stand alone."""
+    try:
+        return list(compute(inputs)) if inputs else []
+    except InputError as error:
+        compute([])  # if this fails too, the fault is in the options or the model, and no row is to blame
+        middle = len(inputs) // 2
+        return _attempt(compute, inputs[:middle]) + _attempt(compute, inputs[middle:]) if middle else [error]
+
+
+def _batches(table: Table, size: int) -> Iterator[list[Row]]:
+    """Batches grow while they are quick, so that the bar moves and an interruption loses little."""
+    rows: list[Row] = []
+    characters = 0
+    try:
+        for row in table:
+            rows.append(row)
+            characters += sum(map(len, row.inputs))
+            if len(rows) >= size or characters > BATCH_CHARACTERS:
+                started, batch, rows, characters = time.monotonic(), rows, [], 0
+                yield batch
+                size = min(2 * size, LARGEST_BATCH) if time.monotonic() - started < BATCH_SECONDS else size
+    except InputError:
+        yield rows  # those before the fault still count
+        raise
+    yield rows
+
+
+@contextmanager
+def progress_bar(table: Table, output: OutputFlags) -> Iterator[Callable[[int], None]]:
+    """Shown on a terminal, unless the results themselves are going there."""
+    if not sys.stderr.isatty() or (output.out is None and sys.stdout.isatty()):
+        yield lambda _: None
+        return
+    from rich import console, progress
+
+    columns = (
+        progress.BarColumn(),
+        "{task.fields[rows]:,} rows",
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    with progress.Progress(
+        *columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
+        line = bar.add_task("", total=None if table.progress() is None else 1, rows=0)
+        yield lambda rows: bar.update(line, completed=table.progress(), rows=bar.tasks[0].fields["rows"] + rows)

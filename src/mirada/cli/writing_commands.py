@@ -1,0 +1,99 @@
+"""The commands that write text."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from typer import Argument
+
+from mirada.cli.flags import DecodingFlags, InputFlags, ModelFlags, OutputFlags, Truncate, flag
+from mirada.cli.output import opened
+from mirada.cli.rows import Task, open_input, run_task, text_column, writes_table
+from mirada.cli.terminal import show
+
+Text = Annotated[str | None, Argument(help="[default: --input, or standard input]", show_default=False)]
+
+
+def writing_task(
+    inputs: InputFlags,
+    options: dict[str, Any],
+    column: str,
+    load: Callable[[], Any],
+    call: Callable[..., Any],
+    whole: bool,
+) -> Task:
+    """`call(model, texts, **options)` gives a `Generation` for each text."""
+    more = options.get("num_return_sequences", 1) - 1
+
+    def prepare(_: object) -> Callable[[list[tuple[str, ...]]], Any]:
+        model = load()
+        return lambda rows: call(model, [row[0] for row in rows], **options)
+
+    def texts(result: Any) -> list[str]:
+        found = [each.text for each in (result, *result.alternatives)]
+        return found + [""] * (1 + more - len(found))
+
+    columns = [column, *(f"{column}_{number + 2}" for number in range(more))]
+    return Task(
+        [text_column(inputs)], prepare, columns, texts, lambda r: "\n---\n".join(texts(r)), whole, first_batch=16
+    )
+
+
+def generate(
+    inputs: InputFlags, output: OutputFlags, model: ModelFlags, decoding: DecodingFlags, prompt: Text = None
+) -> None:
+    """Continue a prompt. Standard input is one prompt; --input has one in each line or row."""
+    options, piped = decoding.options(), inputs.input is None and inputs.format in (None, "text")
+    if prompt is None and (piped if inputs.whole is None else inputs.whole):
+        with open_input([text_column(inputs)], inputs, whole=True) as table:
+            # The line break that ends a file or an echo is not part of the prompt.
+            prompt, inputs = next((row.inputs[0] for row in table), "").removesuffix("\n"), InputFlags()
+    several = options.get("num_return_sequences", 1) > 1
+    if prompt is None or inputs.input or several or output.json or writes_table(output):
+        task = writing_task(inputs, options, "generated", lambda: model.load("generate"), _generate, whole=False)
+        return run_task(task, None if prompt is None else [prompt], inputs, output)
+    with opened(output) as out:
+        stream = model.load("generate").stream(prompt, **options)
+        show(stream.lead if out.isatty() else "", out)  # a person wants to read on from the prompt
+        for piece in stream:
+            show(piece, out)
+        show("\n", out)
+
+
+def _generate(model: Any, prompts: list[str], **options: Any) -> Any:
+    return model.generate(prompts, **options)
+
+
+def translate(
+    inputs: InputFlags,
+    output: OutputFlags,
+    model: ModelFlags,
+    decoding: DecodingFlags,
+    text: Text = None,
+    source: Annotated[str | None, flag("--source", "--from", help="The text's language.  [default: detected]")] = None,
+    target: Annotated[str | None, flag("--target", "--to", help="The language wanted.  [default: en]")] = None,
+) -> None:
+    """Translate every sentence, keeping line breaks."""
+
+    def call(loaded: Any, texts: list[str], **options: Any) -> Any:
+        return loaded.translate(texts, source, target, **options)
+
+    task = writing_task(inputs, decoding.options(), "translation", lambda: model.load("translate"), call, whole=False)
+    run_task(task, None if text is None else [text], inputs, output)
+
+
+def summarize(
+    inputs: InputFlags,
+    output: OutputFlags,
+    model: ModelFlags,
+    decoding: DecodingFlags,
+    text: Text = None,
+    truncate: Truncate = False,
+) -> None:
+    """Summarise a text. A plain text file is one text, unless you pass --lines."""
+
+    def call(loaded: Any, texts: list[str], **options: Any) -> Any:
+        return loaded.summarize(texts, truncate=truncate, **options)
+
+    task = writing_task(inputs, decoding.options(), "summary", lambda: model.load("summarize"), call, whole=True)
+    task.first_batch = 4
+    run_task(task, None if text is None else [text], inputs, output)

@@ -1,0 +1,62 @@
+"""Which tasks a model can do."""
+
+from collections.abc import Callable
+
+from mirada import nn
+from mirada.catalogue import example_model
+from mirada.errors import InputError
+from mirada.tasks.classify import entailment
+from mirada.tasks.loaded import Loaded
+from mirada.tasks.translate import known_pairs
+
+
+def _continues(model: Loaded) -> bool:
+    return isinstance(model.network, nn.LanguageModel)
+
+
+def _chats(model: Loaded) -> bool:
+    return _continues(model) and model.has_tokenizer and bool(model.tokenizer.chat_template)
+
+
+def _embeds(model: Loaded) -> bool:
+    return isinstance(model.network, nn.Encoder) or (_continues(model) and "modules.json" in model.checkpoint.files)
+
+
+def _translates(model: Loaded) -> bool:
+    unspecified = not model.task_settings and model.model_type != "bart"
+    return _chats(model) or (model.has_source and (bool(known_pairs(model)) or unspecified))
+
+
+def _summarizes(model: Loaded) -> bool:
+    return _chats(model) or (model.has_source and model.model_type != "marian")
+
+
+ABILITIES: dict[str, Callable[[Loaded], bool]] = {
+    "generate": lambda model: _continues(model) or model.has_source,
+    "chat": _chats,
+    "perplexity": _continues,
+    "translate": _translates,
+    "summarize": _summarizes,
+    "classify": lambda model: "sequence" in model.heads,
+    "zero_shot": lambda model: "sequence" in model.heads and not model.sees_images and entailment(model) is not None,
+    "entities": lambda model: "tokens" in model.heads,
+    "answer": lambda model: "span" in model.heads or _chats(model) or model.model_type == "t5",
+    "fill_mask": lambda model: "words" in model.heads,
+    "next_sentence": lambda model: "next_sentence" in model.heads,
+    "embed": _embeds,
+    "similarity": _embeds,
+    "detect": lambda model: "objects" in model.heads,
+}
+
+
+def abilities(model: Loaded) -> list[str]:
+    return [task for task, can in ABILITIES.items() if can(model)]
+
+
+def require(model: Loaded, task: str, pictures: bool = False) -> None:
+    if not ABILITIES[task](model):
+        lack = "has no chat template" if task == "chat" and _continues(model) else f"can't do {task}"
+        fitting = example_model(task, pictures or model.sees_images)
+        raise InputError(f"{model.name} {lack}; it can do {', '.join(abilities(model))}. For {task}, try {fitting}")
+    if pictures and not model.sees_images:
+        raise InputError(f"{model.name} reads text, not pictures. For pictures, try {example_model(task, True)}")

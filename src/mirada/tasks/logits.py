@@ -1,0 +1,61 @@
+"""The network's raw outputs for one sequence, on the same path that the tasks take."""
+
+from typing import Any
+
+import numpy as np
+
+from mirada import nn
+from mirada.decoding import Feed
+from mirada.errors import InputError
+from mirada.machine import require_memory
+from mirada.tasks import pictures
+from mirada.tasks.likelihood import SCORED_ROWS, sequence
+from mirada.tasks.loaded import Loaded
+from mirada.tasks.prompts import prompt_ids
+from mirada.tasks.reading import reading
+
+
+def logits(model: Loaded, inputs: Any, target: Any) -> np.ndarray:
+    if target is not None and not model.has_source:
+        raise InputError(f"{model.name} doesn't generate from a source, so it takes no target_ids")
+    if model.sees_images:
+        return _of_picture(model, inputs[0] if getattr(inputs, "ndim", 0) == 4 and len(inputs) == 1 else inputs)
+    ids = prompt_ids(model, inputs[0] if getattr(inputs, "ndim", 0) == 2 and len(inputs) == 1 else inputs)
+    if isinstance(model.network, nn.LanguageModel):
+        return _decoded(model, ids, None)
+    if model.has_source:
+        if isinstance(target, str):
+            target = [*model.decoder_start, *model.tokenizer.encode_target(target)[:-1]]
+        target = model.decoder_start if target is None else model.checked_ids(target, target=True)
+        model.check_length(len(target), "The target")
+        return _decoded(model, target, ids)
+    types = model.tokenizer.wrap(*model.tokenizer.encode_many(list(inputs))).types if _is_pair(inputs) else None
+    hidden, head = next(model.engine.read([reading(model, ids, types)])), next(iter(model.heads.values()), None)
+    if head is None:
+        return hidden
+    if head.pooling == "last":  # the last end token, which is the last token of any tokenized text
+        ends = np.flatnonzero(ids == model.checkpoint.config.get("eos_token_id", 2))
+        hidden = hidden[: ends[-1] + 1] if len(ends) else hidden
+    return model.engine.apply(head, np.atleast_2d(head.pool(hidden).numpy()))
+
+
+def _is_pair(inputs: Any) -> bool:
+    return isinstance(inputs, tuple) and isinstance(inputs[0], str)
+
+
+def _of_picture(model: Loaded, source: Any) -> np.ndarray:
+    if "objects" in model.heads:
+        states = pictures.object_states(model, pictures.prepared(model, source)[0])
+        return model.engine.apply(model.heads["objects"], states)
+    return next(pictures.head_logits(model, [source]) if model.heads else pictures.hidden_states(model, [source]))
+
+
+def _decoded(model: Loaded, ids: np.ndarray, source: np.ndarray | None) -> np.ndarray:
+    vocabulary = model.engine.vocabulary
+    require_memory(4 * len(ids) * vocabulary, f"An array of logits for {len(ids):,} tokens", "use a shorter text")
+    result = np.empty((len(ids), vocabulary), np.float32)
+    with sequence(model, source) as state:
+        for start in range(0, len(ids), SCORED_ROWS):
+            tokens = ids[start : start + SCORED_ROWS]
+            result[start : start + len(tokens)] = model.engine.step([Feed(state, tokens, len(tokens))])
+    return result

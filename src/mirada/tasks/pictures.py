@@ -1,0 +1,77 @@
+"""Pictures through a vision Transformer, and the objects that DETR finds in them."""
+
+from collections.abc import Iterator
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from mirada.errors import InputError
+from mirada.runtime.engine import Reading
+from mirada.tasks.loaded import Loaded
+from mirada.tasks.reading import sigmoid, softmax
+from mirada.tasks.results import Box
+
+
+def prepared(model: Loaded, source: Any) -> tuple[torch.Tensor, tuple[int, int]]:
+    """The network's input [channel, y, x], and the picture's own width and height.
+
+    A float tensor with the channels first is taken as prepared already.
+    """
+    from mirada.inputs.images import Preprocessor, open_image
+
+    channels = getattr(model.embedding, "channels", 3)
+    if isinstance(source, torch.Tensor) and source.is_floating_point() and source.ndim == 3 and len(source) == channels:
+        pixels, size = source.detach(), (source.shape[2], source.shape[1])
+    else:
+        image, stored = open_image(source), model.checkpoint.settings("preprocessor_config.json")
+        prepare = Preprocessor(stored, model.model_type, model.checkpoint.config.get("image_size"))
+        pixels, size = torch.from_numpy(prepare(image)), image.size
+    if len(pixels) != channels or min(pixels.shape[1:]) < getattr(model.embedding, "patch", 1):
+        raise InputError(f"{model.name} can't read a picture of shape {list(pixels.shape)}")
+    like = next(model.network.encoder.blocks[0].attention_norm.parameters())
+    return pixels.to(like.device, torch.float32), size
+
+
+def hidden_states(model: Loaded, sources: list[Any], wanted: list[int] | None = None) -> Iterator[np.ndarray]:
+    def readings() -> Iterator[Reading]:
+        for source in sources:
+            with torch.no_grad():
+                inputs = model.embedding.inputs(prepared(model, source)[0])
+            yield Reading(tuple(part.cpu().numpy() for part in inputs), wanted)
+
+    return model.engine.read(readings())
+
+
+def head_logits(model: Loaded, sources: list[Any]) -> Iterator[np.ndarray]:
+    """[1, label] for each picture."""
+    head = model.heads["sequence"]
+    for hidden in hidden_states(model, sources, [0] if head.pooling == "first" else None):
+        yield model.engine.apply(head, head.pool(hidden).numpy()[None])
+
+
+def object_states(model: Loaded, pixels: torch.Tensor) -> np.ndarray:
+    """[query, width]"""
+    network = model.network
+    with torch.no_grad():
+        features, places = network.look(pixels[None])
+    queries = network.queries.detach().float().cpu().numpy()
+    source = features[0].cpu().numpy(), places.cpu().numpy()
+    return next(model.engine.read([Reading((np.zeros_like(queries), queries), source=source)]))
+
+
+def detect(model: Loaded, sources: list[Any], threshold: float) -> list[list[Box]]:
+    if not isinstance(threshold, Real) or not 0 <= threshold <= 1:
+        raise InputError(f"threshold must be a number from 0 to 1, not {threshold!r}")
+    return [_boxes(model, *prepared(model, source), threshold) for source in sources]
+
+
+def _boxes(model: Loaded, pixels: torch.Tensor, size: tuple[int, int], threshold: float) -> list[Box]:
+    states = object_states(model, pixels)
+    probabilities = softmax(model.engine.apply(model.heads["objects"], states))[:, :-1]  # the last is "no object"
+    centres, extents = np.split(sigmoid(model.engine.apply(model.heads["boxes"], states)), 2, axis=1)
+    corners = np.hstack([centres - extents / 2, centres + extents / 2]).clip(0, 1) * (*size, *size)
+    labels = [model.labels[best] for best in probabilities.argmax(-1)]
+    boxes = map(Box, labels, probabilities.max(-1).tolist(), map(tuple, corners.tolist()))
+    return sorted((box for box in boxes if box.score > threshold), key=lambda box: -box.score)

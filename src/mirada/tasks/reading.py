@@ -1,0 +1,124 @@
+"""Texts through an encoder. One that is too long for it goes in windows, so that all of it counts."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from mirada import nn
+from mirada.errors import InputError
+from mirada.inputs.tokenizer import Wrapped
+from mirada.runtime.engine import Reading
+from mirada.tasks.loaded import Loaded
+
+TEXTS_AT_ONCE = 256  # tokenized together; bounds the memory that a long list takes
+MAX_WINDOW_PAIRS = 4096
+
+
+class Window(NamedTuple):
+    wrapped: Wrapped
+    weight: int  # tokens of text in it
+
+
+def reading(model: Loaded, ids: Any, types: Any = None, wanted: Any = None) -> Reading:
+    ids = model.checked_ids(ids)
+    if not len(ids):
+        raise InputError(f"The text is empty, and the tokenizer of {model.name} adds no special tokens to it")
+    if isinstance(model.network, nn.RereadingClassifier):
+        return Reading((model.network.shifted(torch.from_numpy(ids)).numpy(),), wanted, source=(ids,))
+    return Reading(model.embedding.inputs(ids, None if types is None else np.array(types)), wanted)
+
+
+def chunks(ids: list[int], room: int, truncate: bool = False) -> list[list[int]]:
+    """As few pieces as fit, all about as long."""
+    if len(ids) <= room or truncate:
+        return [ids[:room]]
+    count = math.ceil(len(ids) / room)
+    return [ids[len(ids) * n // count : len(ids) * (n + 1) // count] for n in range(count)]
+
+
+def windows(model: Loaded, first: list[int], second: list[int] | None, limit: int, truncate: bool) -> list[Window]:
+    """Of a long pair, each piece of one text meets each piece of the other."""
+    tokenizer = model.tokenizer
+    room = limit - tokenizer.overhead(pair=second is not None)
+    if room < 2:
+        raise InputError(f"The limit of {model.name}, {limit} tokens, leaves no room for text")
+    if second is None:
+        return [Window(tokenizer.wrap(part), max(1, len(part))) for part in chunks(first, room, truncate)]
+    firsts = chunks(first, max(room - len(second), room // 2), truncate)
+    seconds = chunks(second, room - max(map(len, firsts)), truncate)
+    if min(len(firsts), len(seconds)) > 1 and len(firsts) * len(seconds) > MAX_WINDOW_PAIRS:
+        raise InputError(f"Two texts of {len(first):,} and {len(second):,} tokens are too long to compare whole")
+    return [Window(tokenizer.wrap(a, b), max(1, len(a) + len(b))) for a in firsts for b in seconds]
+
+
+def windowed(model: Loaded, inputs: Iterable[Any], limit: int, truncate: bool) -> Iterator[list[list[Window]]]:
+    """The windows of each text or pair, for some inputs at a time."""
+    inputs = iter(inputs)
+    while some := list(itertools.islice(inputs, TEXTS_AT_ONCE)):
+        pairs = [isinstance(each, tuple) and len(each) == 2 for each in some]
+        texts = [text for each, pair in zip(some, pairs, strict=True) for text in (each if pair else [each])]
+        ids = iter(model.tokenizer.encode_many(texts))
+        yield [windows(model, next(ids), next(ids) if pair else None, limit, truncate) for pair in pairs]
+
+
+def averaged(rows: np.ndarray, groups: list[list[Window]]) -> np.ndarray:
+    """A row for each window -> a row for each input, with windows weighted by their length."""
+    if len(rows) == len(groups):
+        return rows
+    parts = np.split(rows, np.cumsum([len(group) for group in groups[:-1]], dtype=np.int64))
+    shares = (np.array([window.weight for window in group], np.float32) for group in groups)
+    return np.stack([(part * (share / share.sum())[:, None]).sum(0) for part, share in zip(parts, shares, strict=True)])
+
+
+def sequence_logits(model: Loaded, head: nn.Head, groups: list[list[Window]]) -> np.ndarray:
+    """[window, label]"""
+
+    def one(wrapped: Wrapped) -> Reading:
+        return reading(model, wrapped.ids, wrapped.types, [0 if head.pooling == "first" else len(wrapped.ids) - 1])
+
+    hidden = model.engine.read(one(window.wrapped) for group in groups for window in group)
+    return model.engine.apply(head, np.concatenate(list(hidden)))
+
+
+def token_logits(
+    model: Loaded, head: nn.Head, texts: list[tuple[list[int] | None, list[int]]], limit: int
+) -> list[np.ndarray]:
+    """[token, label] for each text, which may come after a question.
+
+    Windows overlap by half, and each token's scores come from the window in which it is nearest the middle.
+    """
+    tokenizer = model.tokenizer
+
+    def readings() -> Iterator[Reading]:
+        for question, ids in texts:
+            room = limit - tokenizer.overhead(pair=question is not None) - len(question or [])
+            for start, first, last in overlapping(len(ids), room):
+                part = ids[start : start + room]
+                wrapped = tokenizer.wrap(part) if question is None else tokenizer.wrap(question, part)
+                offset = (wrapped.first_start if question is None else wrapped.second_start) - start
+                yield reading(model, wrapped.ids, wrapped.types, np.arange(first + offset, last + offset))
+
+    scores = list(model.engine.read(readings(), head))
+    if not scores:
+        return [np.zeros((0, 2), np.float32) for _ in texts]
+    return np.split(np.concatenate(scores), np.cumsum([len(ids) for _, ids in texts[:-1]], dtype=np.int64))
+
+
+def overlapping(length: int, room: int) -> Iterator[tuple[int, int, int]]:
+    """Where each window starts, and the range of tokens that it scores."""
+    starts = [*range(0, length - room, max(1, room // 2)), max(0, length - room)] if length else []
+    borders = [0, *((start + following + room) // 2 for start, following in itertools.pairwise(starts)), length]
+    return zip(starts, borders, borders[1:], strict=False)
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits - logits.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))

@@ -1,0 +1,120 @@
+"""Which model answers a call: the one that the user named, or the default for each input's language."""
+
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mirada import catalogue
+from mirada.checkpoints import Checkpoint
+from mirada.errors import InputError
+from mirada.inputs import languages
+from mirada.runtime.placement import Placement
+from mirada.tasks.abilities import require
+from mirada.tasks.loaded import Loaded
+
+# Does a task with one model, on some inputs, whose language may be known.
+Work = Callable[[Loaded, list[Any], str | None], Any]
+
+
+class Named:
+    target = None
+
+    def __init__(self, model: Loaded, language: str | None = None) -> None:
+        self.main, self._language = model, language
+
+    def run(self, task: str, inputs: list[Any], work: Work, source: Any = None, target: Any = None) -> Any:
+        require(self.main, task, any(map(_is_picture_object, inputs[:1])) and task in catalogue.FOR_PICTURES)
+        return work(self.main, inputs, source or self._language)
+
+    def __str__(self) -> str:
+        return f"{self.main.name} ({self.main.engine.backend.description})"
+
+
+class Defaults:
+    """Loads each model when an input first needs it."""
+
+    def __init__(self, task: str, language: str | None, placement: Placement) -> None:
+        self._task, self._placement = catalogue.task_name(task), placement
+        self._language, self.target = _language_and_target(self._task, language)
+        self._models: dict[str, Loaded] = {}
+        self._latest: Loaded | None = None
+        self._lock = threading.Lock()
+        if self._language and self._task != "translate":
+            catalogue.default_model(self._task, self._language)  # refuses now, not at the first call
+
+    @property
+    def main(self) -> Loaded:
+        """The model that answered last, or else the one that most likely will."""
+        language = self._language or (None if self._task in catalogue.ONE_SPACE else "en")
+        target = self.target or ("de" if language == "en" else "en")
+        return self._latest or self._load(catalogue.default_model(self._task, language, target))
+
+    def run(self, task: str, inputs: list[Any], work: Work, source: Any = None, target: Any = None) -> Any:
+        if not catalogue.related(task, self._task) or not inputs:
+            return Named(self.main, self._language).run(task, inputs, work, source)
+        pictures = task in catalogue.FOR_PICTURES and _is_picture(inputs[0], must=task == "detect")
+        language = languages.code(source) if source else self._language
+        target = languages.code(target) if target else self.target
+        known = pictures or language or task in catalogue.ONE_SPACE
+        spoken: list[Any] = [language] * len(inputs) if known else languages.detect([_text(each) for each in inputs])
+        if language is None and task in ("fill_mask", *catalogue.ONE_SPACE) and all(map(_is_protein, inputs)):
+            spoken = [catalogue.PROTEIN] * len(inputs)
+        results: list[Any] = [None] * len(inputs)
+        for language in dict.fromkeys(spoken):
+            model = self._load(catalogue.default_model(task, language, target, pictures))
+            places = [place for place, each in enumerate(spoken) if each == language]
+            done = work(model, [inputs[place] for place in places], language)
+            if len(places) == len(inputs):
+                return done
+            for place, result in zip(places, done, strict=True):
+                results[place] = result
+        return results
+
+    def __str__(self) -> str:
+        return f"default for {self._task}"
+
+    def _load(self, name: str) -> Loaded:
+        with self._lock:
+            if name not in self._models:
+                print(f"Using {name}.", file=sys.stderr)
+                self._models[name] = Loaded(Checkpoint(name), self._placement)
+            self._latest = self._models[name]
+            return self._latest
+
+
+def _language_and_target(task: str, language: Any) -> tuple[str | None, str | None]:
+    """For translation, the language may be a pair such as "es-en"."""
+    if language is None or language == catalogue.PROTEIN:
+        return language, None
+    if task == "translate" and isinstance(language, str) and language.count("-") == 1 and language.islower():
+        source, target = map(languages.code, language.split("-"))
+        return source, target
+    return languages.code(language), None
+
+
+def _is_picture_object(value: Any) -> bool:
+    if isinstance(value, tuple) and value:
+        return _is_picture_object(value[0])
+    return not isinstance(value, str) and _is_picture(value)
+
+
+def _is_picture(value: Any, must: bool = False) -> bool:
+    from mirada.inputs.images import is_image
+
+    return must or is_image(value[0] if isinstance(value, tuple) and value else value)
+
+
+def _is_protein(value: Any) -> bool:
+    parts = value if isinstance(value, tuple) else [value]
+    return all(isinstance(part, str) and catalogue.is_protein(part) for part in parts)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return _text(value.get("content"))
+    if isinstance(value, tuple | list):
+        if not all(isinstance(part, str | Mapping) for part in value):
+            raise InputError("Token ids belong to one model, so name it instead of giving a task")
+        return " ".join(map(_text, value))
+    return value if isinstance(value, str) else ""

@@ -1,0 +1,1 @@
+"""Results as pictures. A view takes only data, never a model."""
