@@ -34,13 +34,14 @@ def guarded(shape):
     return memory[GUARD:-GUARD].reshape(shape), memory
 
 
-def on_kernels(forward, batch, *inputs, matrices=(), threads=2):
+def on_kernels(forward, batch, *inputs, matrices=(), threads=2, int8=False):
     arrays = [x.numpy() for x in inputs]
     for number, array in enumerate(arrays):
         if array.ndim == 2:
             arrays[number] = guarded(array.shape)[0]
             arrays[number][:] = array
-    ops = Recording({matrix: Packer().pack(matrix) for matrix in matrices}, batch)
+    packed = {matrix: Packer().pack(matrix) for matrix in matrices}
+    ops = Recording(packed, (lambda matrix: Packer().quantise(packed[matrix])) if int8 else packed.get, batch)
     output = forward(ops, *(ops.input(number, array) for number, array in enumerate(arrays)))
     result, memory = guarded((batch.rows, output.width))
     output.home = Variable(lambda _: result)

@@ -49,7 +49,7 @@ class BeamSearch(Search):
         found: list[tuple[float, float, Branch, int]] = []
         for number, (branch, scores) in enumerate(zip(self.live, logits, strict=True)):
             scores -= np.float32(self._normaliser(scores))
-            self._apply_rules(scores, branch)
+            self._apply_rules(scores, branch.ids)
             tokens, gains, luck = (
                 self._draw(scores, number, count, per_beam) if options.do_sample else self._top(scores, count)
             )

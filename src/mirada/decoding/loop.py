@@ -2,28 +2,20 @@
 
 from collections import deque
 from collections.abc import Iterable
-from typing import Protocol, Self
+from typing import Self
 
-import numpy as np
-
-from mirada.decoding.search import Feed, Search
+from mirada.decoding.drafting import Speculation
+from mirada.decoding.sampling import Sampling
+from mirada.decoding.search import Network, Search
 
 MAX_ROWS = 96  # sequences in a step; by here a step is bound by arithmetic, and more would only take memory
-
-
-class Network(Protocol):
-    @property
-    def cache_budget(self) -> int:
-        """How many tokens may be cached at once."""
-
-    def step(self, feeds: list[Feed]) -> np.ndarray: ...
 
 
 class Loop:
     """Use it in a `with` block, so that an error or an abandoned stream frees the cache."""
 
-    def __init__(self, network: Network, searches: Iterable[Search] = ()) -> None:
-        self._network = network
+    def __init__(self, network: Network, searches: Iterable[Search] = (), speculation: Speculation | None = None) -> None:
+        self._network, self._speculation = network, speculation
         self._waiting = deque(searches)
         self._running: list[Search] = []
 
@@ -33,6 +25,9 @@ class Loop:
         self._admit()
         if not self._running:
             return False
+        if self._speculation and (lone := self._lone_sequence()):
+            self._speculation.step(self._network, lone)
+            return True
         feeds = [search.feeds() for search in self._running]
         logits, start = self._network.step([feed for group in feeds for feed in group]), 0
         for search, group in zip(self._running, feeds, strict=True):
@@ -44,6 +39,12 @@ class Loop:
     def finish(self) -> None:
         while self.step():
             pass
+
+    def _lone_sequence(self) -> Sampling | None:
+        """Guessing pays only while a step has rows to spare, and it must not delay the first token."""
+        search = self._running[0]
+        alone = len(self._running) == len(search.live) == 1
+        return search if alone and isinstance(search, Sampling) and search.results and search.options.speculate else None
 
     def _admit(self) -> None:
         rows, budget = sum(search.width for search in self._running), None

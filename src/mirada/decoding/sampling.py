@@ -1,17 +1,29 @@
 """Greedy decoding and sampling: each branch goes its own way, one token at a time."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from mirada.decoding.search import Branch, Search
+from mirada.decoding.options import Options
+from mirada.decoding.search import Branch, Feed, Search
 from mirada.decoding.shaping import shape
 from mirada.ops.cpu import select
 
 
 class Sampling(Search):
-    on_finish: Callable[[Branch], None] | None = None  # sees a branch while it still has its state
+    def __init__(self, start: Branch, options: Options, limit: int, seed: int) -> None:
+        super().__init__(start, options, limit, seed)
+        self.on_finish: Callable[[Branch], None] | None = None  # sees a branch while it still has its state
+        self.guesses: list[int] = []  # at a lone branch's next tokens, for the coming step to check
+        self.source = np.empty(0, np.int64)  # other text that guesses may copy from
+
+    def feeds(self) -> list[Feed]:
+        if not self.guesses:
+            return super().feeds()
+        (branch,) = self.live
+        return [Feed(branch.state, np.append(branch.ids[branch.state.length :], self.guesses), 1 + len(self.guesses))]
 
     def advance(self, logits: np.ndarray) -> None:
         if not self.results:  # the prompt was read once, and all samples start from it
@@ -19,33 +31,40 @@ class Sampling(Search):
             self.live += [replace(first, state=first.state.fork()) for _ in range(self.width - 1)]
             self.results = list(self.live)
             logits = np.broadcast_to(logits, (self.width, logits.shape[1]))
-        for branch, row in zip(self.live, logits, strict=True):
-            self._extend(branch, row)
+        guesses, self.guesses = self.guesses, []
+        for branch, rows in zip(self.live, logits.reshape(len(self.live), 1 + len(guesses), -1), strict=True):
+            for row, guess in zip(rows, [*guesses, None], strict=True):
+                if self._extend(branch, row) != guess or branch.finish_reason:
+                    break
+            if guesses:
+                branch.state.truncate(len(branch.ids) - 1)
             if branch.finish_reason:
                 if self.on_finish:
                     self.on_finish(branch)
                 branch.state.release()
         self.live = [branch for branch in self.live if not branch.finish_reason]
 
-    def _extend(self, branch: Branch, logits: np.ndarray) -> None:
+    def choose(self, branch: Branch, ids: np.ndarray, logits: np.ndarray) -> tuple[int | None, float]:
+        """The token after `ids`, or None if the rules ban all, and by how many logits it beat the next best."""
+        scores = logits.copy()
+        self._apply_rules(scores, ids)
+        if not self.options.do_sample:
+            best = select.best(scores, 2).tolist()
+            return best[0] if best else None, float(scores[best[0]] - scores[best[1]]) if len(best) > 1 else math.inf
+        # A race: the token with the highest weight / noise wins, with a probability in proportion to its weight.
+        tokens, weights = shape(scores, self.options)
+        speeds = weights / select.noise(tokens, self.seed, self.results.index(branch), len(ids))
+        best = select.best(speeds, 2).tolist()
+        margin = math.log(speeds[best[0]] / speeds[best[1]]) * self.options.temperature if len(best) > 1 else math.inf
+        return int(tokens[best[0]]) if best else None, margin
+
+    def _extend(self, branch: Branch, logits: np.ndarray) -> int | None:
         normaliser = self._normaliser(logits)
-        token = self._choose(branch, logits.copy())
+        token, _ = self.choose(branch, branch.ids, logits)
         if token is None:
             branch.finish_reason = "length"
-            return
+            return None
         branch.ids, branch.text = np.append(branch.ids, token), branch.text.push(token)
         branch.score += float(logits[token]) - normaliser
         branch.finish_reason = self._finish_reason(token, branch.text, len(branch.ids))
-
-    def _choose(self, branch: Branch, scores: np.ndarray) -> int | None:
-        """None if the rules ban every token."""
-        self._apply_rules(scores, branch)
-        token = int(scores.argmax())
-        if scores[token] == -np.inf:
-            return None
-        if not self.options.do_sample:
-            return token
-        # A race: the token with the highest weight / noise wins, with a probability in proportion to its weight.
-        tokens, weights = shape(scores, self.options)
-        noise = select.noise(tokens, self.seed, self.results.index(branch), len(branch.ids))
-        return int(tokens[(weights / noise).argmax()])
+        return token

@@ -30,6 +30,17 @@ class Feed(NamedTuple):
     wanted: int = 1  # logits come back for this many of the last tokens
 
 
+class Network(Protocol):
+    @property
+    def cache_budget(self) -> int:
+        """How many tokens may be cached at once."""
+
+    def step(self, feeds: list[Feed], draft: bool = False) -> np.ndarray:
+        """Append each feed's tokens to its state, and return the wanted logits of all. A draft is quick, not exact."""
+
+    def can_draft(self, tokens_left: int) -> bool: ...
+
+
 @dataclass(eq=False)
 class Branch:
     """One continuation of a prompt."""
@@ -76,8 +87,8 @@ class Search(ABC):
             raise CheckpointError("The model's logits are not finite: its weights are damaged, or 16 bits overflowed")
         return normaliser
 
-    def _apply_rules(self, scores: np.ndarray, branch: Branch) -> None:
-        apply_rules(scores, branch.ids, self.options, self.prompt_length, self.limit)
+    def _apply_rules(self, scores: np.ndarray, ids: np.ndarray) -> None:
+        apply_rules(scores, ids, self.options, self.prompt_length, self.limit)
 
     def _finish_reason(self, token: int, text: TextStream, length: int) -> str | None:
         if text.stopped or token in self.options.eos_token_id:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mirada.nn import Linear
+from mirada.nn import Embedding, Linear
 from mirada.ops.batch import Batch
-from mirada.ops.cpu.packing import Packed, Packer
+from mirada.ops.cpu.packing import Packed, Packer, Quantised
 from mirada.ops.cpu.program import Program
 from mirada.ops.cpu.recording import Recording
 from mirada.ops.cpu.target import TARGET
@@ -18,36 +18,57 @@ from mirada.ops.plain import BatchOps
 
 # A method of the network. It takes a tensor for each input, and `ops`, and returns a tensor, a tuple of them, or None.
 Forward = Callable[..., Any]
+FEWEST_QUANTISED_OUTPUTS = 16  # a classifier's last layer costs nothing, and decides the result
 
 
 class Kernels:
     """Matrices are packed, and their parameters are left as stand-ins. Each forward pass is recorded once."""
 
-    def __init__(self, network: nn.Module, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, network: nn.Module, threads: int, int8: bool = False) -> None:
+        self.threads, self.int8 = threads, int8
         self.description = f"CPU kernels, {TARGET.name}"
         self._matrices = {module.weight for module in network.modules() if isinstance(module, Linear)}
-        self._packer = Packer()
+        self._tables = {module.weight for module in network.modules() if isinstance(module, Embedding)}
+        self._packer = Packer(threads)
         self._packed: dict[Tensor, Packed] = {}
+        self._quantised: dict[Tensor, Quantised] = {}  # the weights of an int8 model, or the draft of a float32 one
         self._programs: dict[Hashable, Program] = {}
 
+    @property
+    def has_draft(self) -> bool:
+        return bool(self._quantised) and not self.int8
+
     def hold(self, parameter: nn.Parameter, value: Tensor) -> None:
-        if parameter in self._matrices:
-            self._packed[parameter] = self._packer.pack(value)
-            parameter.data = torch.tensor(torch.nan).expand(value.shape)
-        else:
+        keeps_values = parameter not in self._matrices
+        if not keeps_values:
+            if self.int8 and len(value) >= FEWEST_QUANTISED_OUTPUTS:
+                self._quantised[parameter] = self._packer.quantise(self._packer.pack(value, passing=True))
+                keeps_values = parameter in self._tables  # look-ups read a row or two, and stay exact
+            else:
+                self._packed[parameter] = self._packer.pack(value)
+        if keeps_values:
             parameter.data = value.clone(memory_format=torch.contiguous_format)
+        else:
+            parameter.data = torch.tensor(torch.nan).expand(value.shape)
 
     def value(self, parameter: nn.Parameter) -> Tensor:
         return self._packed[parameter].unpack() if parameter in self._packed else parameter.data
 
-    def run(self, forward: Forward, batch: Batch, *inputs: np.ndarray) -> list[np.ndarray]:
-        key = (forward, batch.past is None, batch.wanted is None, len(inputs))
+    def run(self, forward: Forward, batch: Batch, *inputs: np.ndarray, draft: bool = False) -> list[np.ndarray]:
+        key = (forward, batch.past is None, batch.wanted is None, len(inputs), draft)
         if key not in self._programs:
-            ops = Recording(self._packed, batch)
+            ops = Recording(self._packed, self._draft_matrix if draft else self._matrix, batch)
             outputs = forward(*(ops.input(number, example) for number, example in enumerate(inputs)), ops=ops)
             self._programs[key] = ops.finish(_listed(outputs))
         return self._programs[key].run(team(self.threads), batch, inputs)
+
+    def _matrix(self, weight: Tensor) -> Packed | Quantised:
+        return self._packed.get(weight) or self._quantised[weight]
+
+    def _draft_matrix(self, weight: Tensor) -> Quantised:
+        if weight not in self._quantised:
+            self._quantised[weight] = self._packer.quantise(self._packed[weight])
+        return self._quantised[weight]
 
 
 class Plain:
@@ -69,7 +90,7 @@ class Plain:
     def value(self, parameter: nn.Parameter) -> Tensor:
         return parameter.data.cpu()
 
-    def run(self, forward: Forward, batch: Batch, *inputs: np.ndarray) -> list[np.ndarray]:
+    def run(self, forward: Forward, batch: Batch, *inputs: np.ndarray, draft: bool = False) -> list[np.ndarray]:
         like = next(self._network.parameters())  # the user may have moved the network
         tensors = [torch.tensor(x).to(like.device, like.dtype if x.dtype.kind == "f" else None) for x in inputs]
         threads_before = torch.get_num_threads()

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mirada.decoding import Feed
+from mirada.decoding import Feed, Speculation
 from mirada.errors import InputError, ResourceError
 from mirada.machine import free_memory, require_memory
 from mirada.ops.batch import Batch, Context
@@ -21,6 +21,8 @@ from mirada.runtime.placement import Placement
 from mirada.runtime.state import State
 
 CHUNK_ROWS = 768  # tokens in one pass: bounds the activations' memory, and how long Ctrl-C can take
+STEPS_BEFORE_DRAFTING, TOKENS_TO_REPAY_A_DRAFT = 4, 48
+SMALLEST_DRAFT = 8 * 2**20  # bytes; a smaller model waits for Python, not for memory
 
 Item = TypeVar("Item")
 Inputs = tuple[np.ndarray, ...]  # what a stack's embedding takes, each with a row for every token
@@ -46,6 +48,7 @@ class Engine:
         self.backend: Kernels | Plain = self._kernels() if placement.device.type == "cpu" else self._plain()
         self.cache, self.memory_cache = Cache(), Cache()
         self._stored_as: dict[Tensor, torch.dtype] = {}
+        self._speculation, self._lone_steps = Speculation(), 0
         self._kept: tuple[np.ndarray, State] | None = None
 
     @property
@@ -57,6 +60,24 @@ class Engine:
         """How many tokens fit in half of the free memory."""
         layers = [block.attention.heads for block in self.network.decoder.blocks]
         return free_memory() // 2 // sum(2 * 4 * heads.kv_count * heads.size for heads in layers)
+
+    @property
+    def speculation(self) -> Speculation | None:
+        """Only the kernels give the same bits for several tokens as for one, so only there is guessing lossless."""
+        return self._speculation if isinstance(self.backend, Kernels) else None
+
+    def can_draft(self, tokens_left: int) -> bool:
+        """The draft is made when first used, so not before enough text is under way to repay that."""
+        if not isinstance(kernels := self.backend, Kernels) or kernels.int8:
+            return False
+        if kernels.has_draft:
+            return True
+        self._lone_steps += 1
+        if self._lone_steps < STEPS_BEFORE_DRAFTING or self._lone_steps + tokens_left < TOKENS_TO_REPAY_A_DRAFT:
+            return False
+        self._lone_steps = 0
+        draft_bytes = sum(parameter.numel() for parameter in self.network.parameters())
+        return SMALLEST_DRAFT <= draft_bytes <= free_memory() // 2
 
     def fill(self, weights: Iterable[tuple[nn.Parameter, Tensor]]) -> None:
         try:
@@ -92,9 +113,9 @@ class Engine:
                     kernels.hold(parameter, self.stored_value(parameter))
                 self.backend = kernels
 
-    def run(self, forward: Forward, batch: Batch, *inputs: np.ndarray) -> list[np.ndarray]:
+    def run(self, forward: Forward, batch: Batch, *inputs: np.ndarray, draft: bool = False) -> list[np.ndarray]:
         with self.lock, self.cache.lock, self.memory_cache.lock:
-            return self.backend.run(forward, batch, *inputs)
+            return self.backend.run(forward, batch, *inputs, draft=draft)
 
     def read(self, sequences: Iterable[Reading], head: nn.Module | None = None) -> Iterator[np.ndarray]:
         """The hidden states [wanted row, width] of whole sequences, each read in one pass, or a head's scores."""
@@ -144,15 +165,15 @@ class Engine:
                 self._kept[1].release()
             self._kept = (sequence[0], sequence[1].fork()) if sequence and isinstance(self.backend, Kernels) else None
 
-    def step(self, feeds: list[Feed]) -> np.ndarray:
+    def step(self, feeds: list[Feed], draft: bool = False) -> np.ndarray:
         """Append each feed's tokens to its sequence, and return the wanted logits of all, in order."""
         if any(feed.state.length + len(feed.tokens) > self.context for feed in feeds):
             raise InputError(f"A sequence is longer than the model's limit of {self.context:,} tokens")
         self._read_sources([feed.state for feed in feeds if feed.state.source is not None])
-        logits = [self._decode(chunk) for chunk in _chunks(feeds)]
+        logits = [self._decode(chunk, draft) for chunk in _chunks(feeds)]
         return logits[0] if len(logits) == 1 else np.concatenate(logits)
 
-    def _decode(self, feeds: list[Feed]) -> np.ndarray:
+    def _decode(self, feeds: list[Feed], draft: bool) -> np.ndarray:
         lengths, wanted, end = [len(feed.tokens) for feed in feeds], list[int](), 0
         for feed in feeds:
             end += len(feed.tokens)
@@ -160,7 +181,7 @@ class Engine:
         past = Context(self.cache, [feed.state.past.extend(len(feed.tokens)) for feed in feeds])
         memory = Context(self.memory_cache, [feed.state.memory.slots for feed in feeds])
         batch = Batch(lengths, past, memory, np.array(wanted, np.int64))
-        return self.run(self.network.decode, batch, np.concatenate([feed.tokens for feed in feeds]))[0]
+        return self.run(self.network.decode, batch, np.concatenate([feed.tokens for feed in feeds]), draft=draft)[0]
 
     def _read_sources(self, states: list[Any]) -> None:
         for group in _groups(states, lambda state: len(state.source)):
@@ -175,7 +196,7 @@ class Engine:
         return context
 
     def _kernels(self) -> Kernels:
-        return Kernels(self.network, self.placement.threads)
+        return Kernels(self.network, self.placement.threads, int8=self.placement.precision == "int8")
 
     def _plain(self) -> Plain:
         return Plain(self.network, self.placement.threads, self.placement.device, self.placement.dtype)

@@ -46,7 +46,7 @@ def new_search(model: Loaded, ids: np.ndarray, options: Options, text: TextStrea
 
 
 def run(model: Loaded, jobs: list[Job]) -> list[Generation]:
-    with Loop(model.engine, (job.search for job in jobs)) as loop:
+    with Loop(model.engine, (job.search for job in jobs), model.engine.speculation) as loop:
         loop.finish()
     return [job.result() for job in jobs]
 
@@ -80,7 +80,7 @@ class Stream(Iterator[str]):
 
 def _pieces(model: Loaded, job: Job) -> Any:
     search, sent = job.search, 0
-    with Loop(model.engine, [search]) as loop:
+    with Loop(model.engine, [search], model.engine.speculation) as loop:
         while loop.step():
             # Which beam wins is known only at the end.
             text = search.live[0].text.settled() if search.live and isinstance(search, Sampling) else ""
@@ -106,7 +106,10 @@ def _job(model: Loaded, prompt: Any, options: Options) -> Job:
     ids = prompt_ids(model, prompt)
     if model.has_source:
         text = TextStream.after([], model.decode, options.stop)
-        return Job(new_search(model, model.decoder_start, options, text, model.engine.start(source=ids)), "")
+        search = new_search(model, model.decoder_start, options, text, model.engine.start(source=ids))
+        if isinstance(search, Sampling):
+            search.source = ids[ids < model.engine.vocabulary]
+        return Job(search, "")
     text = TextStream.after(ids.tolist(), model.decode, options.stop)
     lead = prompt if isinstance(prompt, str) else model.decode(ids.tolist()).rstrip("\ufffd")
     return Job(new_search(model, ids, options, text, model.engine.start()), lead)

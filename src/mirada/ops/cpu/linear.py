@@ -10,7 +10,8 @@ from mirada.ops.cpu.target import LANES, PANEL, TILE_ROWS
 from mirada.ops.cpu.tile import CACHE_LINE, multiply_panel
 from mirada.ops.cpu.vectors import ITEM_BYTES, load, store
 
-LINEAR = fields("x weight y inputs outputs bias activation times times_stride plus")
+# A panel is `steps` rows long, and in 8 bits has `tail` rows more.
+LINEAR = fields("x x_stride weight steps tail y outputs bias activation times times_stride plus")
 BLOCK_ROWS = 192
 SCRATCH_BYTES = BLOCK_ROWS * PANEL * 4
 
@@ -29,17 +30,19 @@ def linear_kernel(storage: str) -> Kernel:
         tiles = (last - first + TILE_ROWS - 1) // TILE_ROWS
         slab_depth = (SMALL_SLAB if last - first <= FEW_ROWS else LARGE_SLAB) // step_bytes
         pace = (CACHE_LINE + tiles - 1) // tiles
-        for start in range(0, op.inputs, slab_depth):
-            depth = min(slab_depth, op.inputs - start)
-            slab = op.weight + (panel * op.inputs + start) * step_bytes
+        steps, x_stride, tail = op.steps, op.x_stride * 4, op.tail
+        for start in range(0, steps, slab_depth):
+            depth = min(slab_depth, steps - start)
+            slab, ends = op.weight + (panel * (steps + tail) + start) * step_bytes, start + depth == steps
             for tile in range(tiles):
                 row = first + tile * TILE_ROWS
                 rows = min(TILE_ROWS, last - row)
-                x, sums = op.x + (row * op.inputs + start) * 4, scratch + (row - first) * PANEL * 4
+                x, sums = op.x + row * x_stride + start * 4, scratch + (row - first) * PANEL * 4
                 ahead = slab + depth * step_bytes + depth * step_bytes * tile // tiles
-                operands = (x, op.inputs * 4, slab, step_bytes, sums, PANEL * 4, depth, start, ahead, pace)
+                outliers = tail - 1 if ends else -1
+                operands = (x, x_stride, slab, step_bytes, sums, PANEL * 4, depth, start, ahead, pace, outliers)
                 multiply_panel(storage, rows, operands)
-                if start + depth == op.inputs:
+                if ends:
                     _finish(address, floats(sums), row, rows, panel * PANEL)
 
     return Kernel(linear, LINEAR)

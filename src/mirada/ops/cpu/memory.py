@@ -40,6 +40,7 @@ def _pointer_to(element: Any) -> Any:
 
 
 floats, doubles, integers = _pointer_to(types.float32), _pointer_to(types.float64), _pointer_to(types.int64)
+words, halves = _pointer_to(types.int32), _pointer_to(types.int16)
 
 
 @intrinsic

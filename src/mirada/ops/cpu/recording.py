@@ -13,12 +13,13 @@ from torch import Tensor
 
 from mirada.errors import InputError
 from mirada.ops.batch import Batch, Context
-from mirada.ops.cpu import attention, linear, rowwise
+from mirada.ops.cpu import attention, linear, quantising, rowwise
 from mirada.ops.cpu.functions import ACTIVATIONS
 from mirada.ops.cpu.kernel import Kernel
-from mirada.ops.cpu.packing import STORAGE, Packed
+from mirada.ops.cpu.packing import STORAGE, Packed, Quantised
 from mirada.ops.cpu.program import Buffer, Call, Instruction, Program, Variable
-from mirada.ops.cpu.target import PANEL
+from mirada.ops.cpu.target import LANES, PANEL
+from mirada.ops.cpu.tile import OUTLIERS
 from mirada.ops.interface import Heads, Rotation, ScoreBias
 
 UNLIMITED = 2**40
@@ -27,12 +28,16 @@ UNLIMITED = 2**40
 class Recording:
     """Pass it down a forward pass, on the buffers from `input`, and then call `finish`."""
 
-    def __init__(self, packed: Mapping[Tensor, Packed], like: Batch) -> None:
-        """The program will serve any batch that has a past, or wanted rows, if and only if `like` does."""
-        self._packed, self._cached, self._selects = packed, like.past is not None, like.wanted is not None
+    def __init__(self, packed: Mapping[Tensor, Packed], matrix: Callable[[Tensor], Packed | Quantised], like: Batch) -> None:
+        """`packed` has the embedding tables that exist only as panels, and `matrix` gives a linear layer's weights.
+
+        The program will serve any batch that has a past, or wanted rows, if and only if `like` does.
+        """
+        self._packed, self._matrix = packed, matrix
+        self._cached, self._selects = like.past is not None, like.wanted is not None
         self._instructions: list[Instruction] = []
-        self._phase, self._scratch_bytes = 0, 0
-        self._written: set[Hashable] = set()  # by the current phase
+        self._scratch_bytes = 0
+        self._written_in: dict[Hashable, int] = {}
         self._shared: dict[Hashable, Any] = {}
         self._all_rows = Variable(lambda call: call.batch.rows)
         self._positions = Buffer(self._all_rows, 0, Variable(lambda call: call.batch.positions))
@@ -48,7 +53,7 @@ class Recording:
         return Buffer(self._all_rows, sum(tail), Variable(checked))
 
     def finish(self, outputs: list[Buffer]) -> Program:
-        return Program(self._instructions, outputs, self._scratch_bytes)
+        return Program(sorted(self._instructions, key=lambda each: each.phase), outputs, self._scratch_bytes)
 
     def positions(self, x: Buffer) -> Buffer:
         return self._positions
@@ -84,19 +89,25 @@ class Recording:
         times: Buffer | Tensor | None = None,
         plus: Buffer | None = None,
     ) -> Buffer:
-        packed = self._packed[weight]
+        packed = self._matrix(weight)
         y = Buffer(x.rows, packed.outputs)
         gate = times if isinstance(times, Buffer) else None
-        _require(x.width == packed.panels.shape[1] and _alike(y, gate) and _alike(y, plus), "a linear layer")
+        _require(x.width == packed.inputs and _alike(y, gate) and _alike(y, plus), "a linear layer")
         self._scratch_bytes = max(self._scratch_bytes, linear.SCRATCH_BYTES)
+        if isinstance(packed, Quantised):
+            x, storage, steps = self._quantise(x, packed), "int8", len(packed.means) // 4
+        else:
+            storage, steps = STORAGE[packed.panels.dtype], packed.inputs
         return self._add(
-            linear.linear_kernel(STORAGE[packed.panels.dtype]),
+            linear.linear_kernel(storage),
             y,
             block=linear.BLOCK_ROWS,
             parts=len(packed.panels),
             x=x,
             weight=packed.panels,
-            inputs=x.width,
+            x_stride=x.width,
+            steps=steps,
+            tail=packed.panels.shape[1] - steps,
             outputs=y.width,
             bias=_vector(bias, y.width),
             activation=ACTIVATIONS[activation],
@@ -193,13 +204,20 @@ class Recording:
         return self._add(kernel, y, ids=rows, table=x, width=x.width, panel=1, offset=0, scale=1.0, plus=None)
 
     def _add(self, kernel: Kernel, y: Any, **arguments: Any) -> Any:
-        """Record an instruction that writes y. It joins the current phase unless it reads what that phase writes."""
-        if any(value in self._written for value in arguments.values() if isinstance(value, Buffer | Variable)):
-            self._phase, self._written = self._phase + 1, set()
-        self._written.add(y)
+        """Record an instruction that writes y, in the phase after the last one that writes what it reads."""
+        read = (value for value in arguments.values() if isinstance(value, Buffer | Variable))
+        phase = self._written_in[y] = 1 + max((self._written_in.get(value, 0) for value in read), default=0)
         defaults = {"y": y, "rows": getattr(y, "rows", self._all_rows), "block": rowwise.BLOCK_ROWS, "parts": 1}
-        self._instructions.append(Instruction(kernel, defaults | arguments, self._phase))
+        self._instructions.append(Instruction(kernel, defaults | arguments, phase))
         return y
+
+    def _quantise(self, x: Buffer, weights: Quantised) -> Buffer:
+        padded, outliers = len(weights.means), weights.outliers
+        width = padded // 4 + OUTLIERS + len(outliers)
+        y = Buffer(x.rows, width + -width % LANES)
+        self._scratch_bytes = max(self._scratch_bytes, 4 * padded)
+        parts = {"means": weights.means, "factors": weights.factors, "outliers": outliers, "outlier_count": len(outliers)}
+        return self._add(quantising.QUANTISE, y, x=x, inputs=x.width, padded=padded, y_stride=y.width, **parts)
 
     def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
         """Share between layers what is the same for all of them."""

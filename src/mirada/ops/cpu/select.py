@@ -8,7 +8,7 @@ from mirada.ops.cpu.compiler import compiled, inlined
 from mirada.ops.cpu.functions import exp
 from mirada.ops.cpu.memory import Pointer, doubles, floats, integers
 from mirada.ops.cpu.target import LANES, PANEL
-from mirada.ops.cpu.vectors import Vector, if_less, lane_numbers, largest, load, maximum, splat, total
+from mirada.ops.cpu.vectors import Vector, if_less, lane_numbers, largest, load, maximum, splat, store, total
 
 GOLDEN, SCRAMBLE_1, SCRAMBLE_2 = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 
@@ -24,6 +24,14 @@ def best(scores: np.ndarray, count: int) -> np.ndarray:
     scores, places = np.ascontiguousarray(scores, np.float32), np.empty(max(count, 1), np.int64)
     kernel = compiled(_best, "int64(int64, int64, int64, int64)").ctypes
     return places[: min(count, kernel(scores.ctypes.data, len(scores), places.ctypes.data, len(places)))]
+
+
+def weights(scores: np.ndarray, temperature: float) -> np.ndarray:
+    """exp((score - the highest) / temperature), and 0 for a score of -inf."""
+    scores, out = np.ascontiguousarray(scores, np.float32), np.empty(len(scores), np.float32)
+    coldness = min(max(1 / temperature, 1e-30), 1e30)
+    compiled(_weights, "void(int64, int64, int64, float64)").ctypes(scores.ctypes.data, len(scores), out.ctypes.data, coldness)
+    return out
 
 
 def nucleus_floor(weights: np.ndarray, share: float) -> float:
@@ -64,6 +72,13 @@ def _log_sum_exp(address: int, count: int) -> float:
             sums = sums + exp(_load_scores(scores + i, count - i) - peak)
         weight_sum += total(sums)
     return peak + math.log(weight_sum)
+
+
+def _weights(address: int, count: int, out: int, coldness: float) -> None:
+    scores = floats(address)
+    peak = max(_highest(scores, count), -3e38)
+    for i in range(0, count, LANES):
+        store(floats(out) + i, exp((load(scores + i, count - i) - peak) * coldness), count - i)
 
 
 def _best(address: int, count: int, out: int, wanted: int) -> int:

@@ -15,6 +15,7 @@ class Target:
     registers: int  # how many of our vectors fit in the register file
     fused: bool  # multiply and add with one rounding
     widens_half: bool  # float16 to float32 in hardware
+    dot: str  # how it multiplies bytes
 
     @property
     def tile_rows(self) -> int:
@@ -23,14 +24,17 @@ class Target:
 
 
 def _detect() -> Target:
-    if TRIPLE.startswith(("aarch64", "arm64")):
-        return Target("NEON", registers=8, fused=True, widens_half=True)
     features = set(FEATURES.split(","))
+    if TRIPLE.startswith(("aarch64", "arm64")):
+        has_dot = "+dotprod" in features or "apple" in TRIPLE  # LLVM lists no features on a Mac
+        return Target("NEON", registers=8, fused=True, widens_half=True, dot="NEON" if has_dot else "portable")
     if "+avx512f" in features:
-        return Target("AVX-512", registers=32, fused=True, widens_half=True)
+        dot = "VNNI" if "+avx512vnni" in features else "AVX2"
+        return Target("AVX-512", registers=32, fused=True, widens_half=True, dot=dot)
     if {"+avx2", "+fma"} <= features:
-        return Target("AVX2", registers=8, fused=True, widens_half="+f16c" in features)
-    return Target("generic", registers=4, fused=False, widens_half=False)
+        dot = "VNNI-256" if "+avxvnni" in features else "AVX2"
+        return Target("AVX2", registers=8, fused=True, widens_half="+f16c" in features, dot=dot)
+    return Target("generic", registers=4, fused=False, widens_half=False, dot="portable")
 
 
 TRIPLE: str = llvm.get_process_triple()

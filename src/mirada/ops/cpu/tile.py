@@ -1,4 +1,4 @@
-"""The register tile: the one matrix product behind linear layers and attention, on every target.
+"""The register tile: the one matrix product behind linear layers and attention, on every target and in every format.
 
 It multiplies a few rows of A by up to 64 columns of B, with the sums held in registers. Each sum runs over the inner
 dimension in order, whatever the tile's shape, which is why a row gives the same bits alone and in a batch.
@@ -11,11 +11,16 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mirada.ops.cpu.memory import I64, emit_prefetch
+from mirada.ops.cpu.dots import emit_dot
+from mirada.ops.cpu.memory import I32, I64, emit_prefetch
 from mirada.ops.cpu.target import LANES, PANEL, TARGET, TILE_ROWS
-from mirada.ops.cpu.vectors import FLOATS, ITEM_BYTES, emit_multiply_add, emit_splat, emit_widen, stored_vector
+from mirada.ops.cpu.vectors import FLOATS, INTS, ITEM_BYTES, emit_multiply_add, emit_splat, emit_widen, stored_vector
 
 CACHE_LINE = 64
+FLOAT = ir.FloatType()
+
+# A row of 8-bit A is followed by these floats, and a panel of 8-bit B by a row of scales and a row for each outlier.
+SCALE, OFFSET, COMMON, OUTLIERS = range(4)
 
 
 class Operands(NamedTuple):
@@ -27,10 +32,11 @@ class Operands(NamedTuple):
     b_stride: Any
     c: Any
     c_stride: Any
-    depth: Any  # the inner dimension
+    depth: Any  # steps along the inner dimension, each over one float or four bytes
     resume: Any
     ahead: Any = None  # memory to prefetch meanwhile
     pace: Any = None  # bytes of it for each cache line of b
+    outliers: Any = None  # for 8 bits: how many there are, once `depth` reaches the end; until then, -1
 
 
 @intrinsic(prefer_literal=True)
@@ -41,7 +47,7 @@ def multiply_panel(_: Any, storage: Any, rows: Any, operands: Any) -> Any:
         values = Operands(*cgutils.unpack_tuple(builder, args[2]))
         _emit_any_shape(builder, args[1], I64(PANEL // LANES), [PANEL // LANES], storage.literal_value, values)
 
-    return types.void(storage, types.int64, types.UniTuple(types.int64, 10)), emit
+    return types.void(storage, types.int64, types.UniTuple(types.int64, 11)), emit
 
 
 @intrinsic
@@ -64,7 +70,9 @@ def _emit_any_shape(builder: Any, rows: Any, vectors: Any, widths: list[int], st
             case = builder.append_basic_block(f"tile.{height}x{width}")
             switch.add_case(I64(width * TILE_ROWS + height), case)
             builder.position_at_end(case)
-            _emit_tile(builder, height, width, storage, at)
+            strip = _vectors_at_once(height, width)
+            with cgutils.for_range(builder, I64(width // strip)) as strips:
+                _Strip(builder, height, strip, strips.index, at).emit(storage)
             builder.branch(end)
     builder.position_at_end(end)
 
@@ -75,39 +83,72 @@ def _vectors_at_once(rows: int, vectors: int) -> int:
     return max(n for n in range(1, vectors + 1) if vectors % n == 0 and (n == 1 or held * n < TARGET.registers))
 
 
-def _emit_tile(builder: Any, rows: int, vectors: int, storage: str, at: Operands) -> None:
-    strip = _vectors_at_once(rows, vectors)
-    stored, vector_bytes = stored_vector(storage), LANES * ITEM_BYTES[storage]
+class _Strip:
+    """Emits the code for `rows` × `vectors` sums, which are strip `number` of the tile."""
 
-    def offset(base: Any, *terms: tuple[Any, Any]) -> Any:
-        for factors in terms:
-            base = builder.add(base, builder.mul(*(I64(f) if isinstance(f, int) else f for f in factors)))
-        return base
+    def __init__(self, builder: Any, rows: int, vectors: int, number: Any, at: Operands) -> None:
+        self.builder, self.rows, self.vectors, self.number, self.at = builder, rows, vectors, number, at
+        self.sums = {(r, v): cgutils.alloca_once_value(builder, FLOATS(None)) for r in range(rows) for v in range(vectors)}
 
-    def read(address: Any, kind: Any) -> Any:
-        return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1, typ=kind)
-
-    with cgutils.for_range(builder, I64(vectors // strip)) as strips:
-        b, c = offset(at.b, (strips.index, strip * vector_bytes)), offset(at.c, (strips.index, strip * LANES * 4))
-        homes = {(r, v): offset(c, (r, at.c_stride), (v, LANES * 4)) for r in range(rows) for v in range(strip)}
-        sums = {place: cgutils.alloca_once_value(builder, FLOATS(None)) for place in homes}
+    def emit(self, storage: str) -> None:
+        builder, at = self.builder, self.at
+        c = self._offset(at.c, (self.number, self.vectors * LANES * 4))
+        homes = {(r, v): self._offset(c, (r, at.c_stride), (v, LANES * 4)) for r, v in self.sums}
         with builder.if_then(builder.icmp_signed("!=", at.resume, I64(0))):
             for place, home in homes.items():
-                builder.store(read(home, FLOATS), sums[place])
-
-        with cgutils.for_range(builder, at.depth) as steps:
-            if at.ahead is not None:
-                strip_bytes = strip * vector_bytes
-                done = builder.mul(offset(steps.index, (strips.index, at.depth)), I64(strip_bytes))
-                reached = builder.lshr(builder.mul(done, at.pace), I64(CACHE_LINE.bit_length() - 1))
-                for line in range(-(-strip_bytes // CACHE_LINE)):
-                    emit_prefetch(builder, offset(builder.add(at.ahead, reached), (line, at.pace)))
-            row_of_b = offset(b, (steps.index, at.b_stride))
-            bs = [emit_widen(builder, read(offset(row_of_b, (v, vector_bytes)), stored), storage) for v in range(strip)]
-            for r in range(rows):
-                a = emit_splat(builder, read(offset(at.a, (r, at.a_stride), (steps.index, 4)), ir.FloatType()))
-                for v in range(strip):
-                    builder.store(emit_multiply_add(builder, a, bs[v], builder.load(sums[r, v])), sums[r, v])
-
+                builder.store(self._read(home, FLOATS), self.sums[place])
+        self._multiply(storage, at.a, at.b, at.depth, prefetch=at.ahead is not None)
+        if storage == "int8":
+            with builder.if_then(builder.icmp_signed(">=", at.outliers, I64(0))):
+                self._leave_integers(self._offset(at.a, (at.depth, 4)), self._offset(at.b, (at.depth, at.b_stride)))
         for place, home in homes.items():
-            builder.store(builder.load(sums[place]), builder.inttoptr(home, FLOATS.as_pointer()), align=4)
+            builder.store(builder.load(self.sums[place]), builder.inttoptr(home, FLOATS.as_pointer()), align=4)
+
+    def _multiply(self, storage: str, a: Any, b: Any, depth: Any, prefetch: bool) -> None:
+        builder, stored, vector_bytes = self.builder, stored_vector(storage), LANES * ITEM_BYTES[storage]
+        b = self._offset(b, (self.number, self.vectors * vector_bytes))
+        with cgutils.for_range(builder, depth) as steps:
+            if prefetch:
+                self._prefetch(steps.index, self.vectors * vector_bytes)
+            row_of_b = self._offset(b, (steps.index, self.at.b_stride))
+            bs = [self._read(self._offset(row_of_b, (v, vector_bytes)), stored) for v in range(self.vectors)]
+            bs = bs if storage == "int8" else [emit_widen(builder, each, storage) for each in bs]
+            for r in range(self.rows):
+                x = self._of_row(self._offset(a, (steps.index, 4)), r, I32 if storage == "int8" else FLOAT)
+                for v in range(self.vectors):
+                    old = builder.load(self.sums[r, v])
+                    if storage == "int8":
+                        new = builder.bitcast(emit_dot(builder, x, bs[v], builder.bitcast(old, INTS)), FLOATS)
+                    else:
+                        new = emit_multiply_add(builder, x, bs[v], old)
+                    builder.store(new, self.sums[r, v])
+
+    def _prefetch(self, step: Any, step_bytes: int) -> None:
+        builder, at = self.builder, self.at
+        done = builder.mul(self._offset(step, (self.number, at.depth)), I64(step_bytes))
+        reached = builder.add(at.ahead, builder.lshr(builder.mul(done, at.pace), I64(CACHE_LINE.bit_length() - 1)))
+        for line in range(-(-step_bytes // CACHE_LINE)):
+            emit_prefetch(builder, self._offset(reached, (line, at.pace)))
+
+    def _leave_integers(self, a: Any, b: Any) -> None:
+        """Scale the sums to floats, and add what was kept out of the 8 bits."""
+        builder = self.builder
+        for r in range(self.rows):
+            scale, common = (self._of_row(self._offset(a, (field, 4)), r, FLOAT) for field in (SCALE, COMMON))
+            offset = self._of_row(self._offset(a, (OFFSET, 4)), r, I32)
+            for v in range(self.vectors):
+                scales = self._read(self._offset(b, (self.number, self.vectors * LANES * 4), (v, LANES * 4)), FLOATS)
+                exact = builder.sitofp(builder.sub(builder.bitcast(builder.load(self.sums[r, v]), INTS), offset), FLOATS)
+                builder.store(emit_multiply_add(builder, builder.fmul(exact, scales), scale, common), self.sums[r, v])
+        self._multiply("float32", self._offset(a, (OUTLIERS, 4)), builder.add(b, self.at.b_stride), self.at.outliers, False)
+
+    def _of_row(self, address: Any, row: int, kind: Any) -> Any:
+        return emit_splat(self.builder, self._read(self._offset(address, (row, self.at.a_stride)), kind))
+
+    def _offset(self, base: Any, *terms: tuple[Any, Any]) -> Any:
+        for factors in terms:
+            base = self.builder.add(base, self.builder.mul(*(I64(f) if isinstance(f, int) else f for f in factors)))
+        return base
+
+    def _read(self, address: Any, kind: Any) -> Any:
+        return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=1, typ=kind)

@@ -10,12 +10,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from mirada.ops.cpu.memory import I32, I64, call
+from mirada.ops.cpu.memory import I8, I32, I64, call
 from mirada.ops.cpu.target import LANES, TARGET
 
 Vector: TypeAlias = Any
 FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 4}  # bytes go four to a lane
 
 
 class VectorType(types.Type):
@@ -120,6 +120,61 @@ def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
+def absolute(_: Any, x: Any) -> Any:
+    return vector(x), _on_vectors(lambda builder, x: call(builder, "llvm.fabs.v16f32", FLOATS, x))
+
+
+def _emit_rounded(builder: Any, x: Any) -> Any:
+    rounder = FLOATS(1.5 * 2**23)  # so large that adding it leaves no bits for a fraction
+    return builder.fsub(builder.fadd(x, rounder), rounder)
+
+
+@intrinsic
+def rounded(_: Any, x: Any) -> Any:
+    return vector(x), _on_vectors(_emit_rounded)
+
+
+@intrinsic
+def hadamard(_: Any, x: Any) -> Any:
+    """The Hadamard transform of the 16 lanes, not normalised."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        for bit in (1, 2, 4, 8):
+            partners = builder.shuffle_vector(x, x, INTS([lane ^ bit for lane in range(LANES)]))
+            x = emit_multiply_add(builder, x, FLOATS([-1.0 if lane & bit else 1.0 for lane in range(LANES)]), partners)
+        return x
+
+    return vector(x), _on_vectors(emit)
+
+
+@intrinsic
+def interleave_bytes(_: Any, a: Any, b: Any, c: Any, d: Any, offset: Any) -> Any:
+    """Round four vectors, add `offset`, and make each lane's bits the four bytes from that lane."""
+
+    def emit(builder: Any, *values: Any) -> Any:
+        bits = INTS(0)
+        for number, value in enumerate(values[:4]):
+            byte = builder.and_(builder.fptosi(builder.fadd(_emit_rounded(builder, value), values[4]), INTS), INTS(255))
+            bits = builder.or_(bits, builder.shl(byte, INTS(8 * number)))
+        return builder.bitcast(bits, FLOATS)
+
+    return vector(a, b, c, d, offset), _on_vectors(emit)
+
+
+@intrinsic
+def store_bytes(_: Any, pointer: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Write four vectors of whole numbers as 64 signed bytes."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        kind = ir.VectorType(I8, LANES)
+        for number, value in enumerate(args[1:]):
+            target = builder.bitcast(builder.gep(args[0], [I64(4 * number)]), kind.as_pointer())
+            builder.store(builder.trunc(builder.fptosi(value, INTS), kind), target, align=4)
+
+    return types.void(pointer, a, b, c, d), emit
+
+
+@intrinsic
 def low_bits_as_exponent(_: Any, x: Any) -> Any:
     def emit(builder: Any, x: Any) -> Any:
         return builder.bitcast(builder.shl(builder.bitcast(x, INTS), INTS(23)), FLOATS)
@@ -181,6 +236,18 @@ def load(_: Any, pointer: Any, count: Any) -> Any:
 def store(_: Any, pointer: Any, x: Any, count: Any) -> Any:
     """Write the first `count` lanes, at most 16."""
     return types.void(pointer, x, types.int64), lambda context, builder, _, args: _emit_store(builder, *args)
+
+
+@intrinsic(prefer_literal=True)
+def load_stored(_: Any, storage: Any, address: Any) -> Any:
+    """16 stored numbers, widened."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        kind = stored_vector(storage.literal_value)
+        stored = builder.load(builder.inttoptr(args[1], kind.as_pointer()), align=1, typ=kind)
+        return emit_widen(builder, stored, storage.literal_value)
+
+    return vector(storage, types.int64), emit
 
 
 @intrinsic(prefer_literal=True)
