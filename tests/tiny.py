@@ -1,15 +1,18 @@
 """Tiny random checkpoints, made by transformers, with sizes that fit no vector or panel."""
 
+import io
 import json
+import random
 import shutil
 
 import numpy as np
+import sentencepiece
 import tokenizers
 import torch
 import transformers as hf
 
 VOCABULARY = 263
-START, END = 256, 257
+START, END, MASK, PAD = 256, 257, 258, 259
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant: "
 
 IDS = {"vocab_size": VOCABULARY, "bos_token_id": START, "eos_token_id": END}
@@ -62,31 +65,147 @@ DECODERS = {
         {**COMMON, "alibi": True, "multi_query": False, "parallel_attn": False, "bias": True},
     ),
 }
-MODELS = {**DECODERS}
+
+
+def labelled(*names):
+    return {"id2label": dict(enumerate(names)), "label2id": {name: number for number, name in enumerate(names)}}
+
+
+MOODS, INFERENCE = labelled("sad", "calm", "glad"), labelled("contradiction", "neutral", "entailment")
+TAGS = labelled("O", "B-PER", "I-PER", "B-LOC", "I-LOC")
+BERT = {**COMMON, "intermediate_size": 77, "max_position_embeddings": 90, "pad_token_id": PAD}
+DISTILBERT = {"vocab_size": VOCABULARY, "dim": 42, "n_heads": 3, "n_layers": 2, "hidden_dim": 53}
+ROBERTA = {**BERT, "max_position_embeddings": 92, "pad_token_id": 1, "type_vocab_size": 1, "layer_norm_eps": 1e-5}
+ESM = {**BERT, "position_embedding_type": "rotary", "token_dropout": True, "mask_token_id": MASK}
+ENCODERS = {
+    "bert": (hf.BertModel, BERT),
+    "bert-words": (hf.BertForMaskedLM, BERT),
+    "bert-words-untied": (hf.BertForMaskedLM, {**BERT, "tie_word_embeddings": False, "hidden_act": "relu"}),
+    "bert-next": (hf.BertForNextSentencePrediction, BERT),
+    "bert-pretraining": (hf.BertForPreTraining, BERT),
+    "bert-sequence": (hf.BertForSequenceClassification, {**BERT, **MOODS}),
+    "bert-tokens": (hf.BertForTokenClassification, {**BERT, **TAGS}),
+    "bert-span": (hf.BertForQuestionAnswering, BERT),
+    "distilbert": (hf.DistilBertModel, DISTILBERT),
+    "distilbert-words": (hf.DistilBertForMaskedLM, {**DISTILBERT, "sinusoidal_pos_embds": True}),
+    "distilbert-sequence": (hf.DistilBertForSequenceClassification, {**DISTILBERT, **MOODS}),
+    "distilbert-tokens": (hf.DistilBertForTokenClassification, {**DISTILBERT, **TAGS}),
+    "distilbert-span": (hf.DistilBertForQuestionAnswering, DISTILBERT),
+    "roberta": (hf.RobertaModel, ROBERTA),
+    "roberta-words": (hf.RobertaForMaskedLM, ROBERTA),
+    "roberta-words-untied": (hf.RobertaForMaskedLM, {**ROBERTA, "tie_word_embeddings": False}),
+    "roberta-tokens": (hf.RobertaForTokenClassification, {**ROBERTA, **TAGS}),
+    "roberta-span": (hf.RobertaForQuestionAnswering, ROBERTA),
+    "xlm-roberta-sequence": (hf.XLMRobertaForSequenceClassification, {**ROBERTA, **INFERENCE}),
+    "esm": (hf.EsmModel, {**ESM, "token_dropout": False}),
+    "esm-words": (hf.EsmForMaskedLM, ESM),
+    "esm-sequence": (hf.EsmForSequenceClassification, {**ESM, **MOODS}),
+}
+
+T5 = {"vocab_size": VOCABULARY, "d_model": 42, "d_kv": 11, "num_heads": 3, "d_ff": 53, "num_layers": 2}
+T5 |= {"relative_attention_num_buckets": 12, "relative_attention_max_distance": 20, "decoder_start_token_id": 0}
+BART = {**IDS, "d_model": 42, "max_position_embeddings": 90, "pad_token_id": PAD, "decoder_start_token_id": END}
+BART |= {"encoder_layers": 2, "encoder_attention_heads": 3, "encoder_ffn_dim": 53, "forced_eos_token_id": END}
+BART |= {"decoder_layers": 3, "decoder_attention_heads": 2, "decoder_ffn_dim": 35}
+MARIAN = {**BART, "bos_token_id": None, "eos_token_id": 0, "forced_eos_token_id": 0, "scale_embedding": True}
+MARIAN |= {"pad_token_id": 262, "decoder_start_token_id": 262, "activation_function": "swish"}
+SEPARATE = {"share_encoder_decoder_embeddings": False, "decoder_vocab_size": 281}
+ENCODER_DECODERS = {
+    "t5": (hf.T5ForConditionalGeneration, {**T5, "eos_token_id": END}),
+    "flan-t5": (
+        hf.T5ForConditionalGeneration,
+        {**T5, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 1},
+    ),
+    "mt5": (hf.MT5ForConditionalGeneration, T5),
+    "bart": (hf.BartForConditionalGeneration, BART),
+    "marian": (hf.MarianMTModel, MARIAN),
+    "marian-separate": (hf.MarianMTModel, MARIAN | SEPARATE),
+}
+REREADERS = {"bart-sequence": (hf.BartForSequenceClassification, {**BART, **INFERENCE})}
+
+VIT = {"hidden_size": 42, "num_attention_heads": 3, "num_hidden_layers": 2, "image_size": 35, "patch_size": 7}
+PICTURE_ENCODERS = {
+    "vit": (hf.ViTModel, {**VIT, "intermediate_size": 53, "qkv_bias": False}),
+    "vit-classifier": (hf.ViTForImageClassification, {**VIT, "intermediate_size": 53, **MOODS}),
+    "dinov2": (hf.Dinov2Model, {**VIT, "mlp_ratio": 3}),
+    "dinov2-swiglu": (hf.Dinov2Model, {**VIT, "use_swiglu_ffn": True}),
+    "dinov2-classifier": (hf.Dinov2ForImageClassification, {**VIT, **MOODS}),
+}
+RESNET = hf.ResNetConfig(embedding_size=6, hidden_sizes=[12, 20, 28], depths=[1, 2, 1], out_features=["stage3"])
+DETR = {key: value for key, value in BART.items() if key.startswith(("encoder_", "decoder_")) and "token" not in key}
+DETR |= {"d_model": 36, "num_queries": 7, "backbone_config": RESNET, **MOODS}
+MODELS = {**DECODERS, **ENCODERS, **ENCODER_DECODERS, **REREADERS, **PICTURE_ENCODERS}
+MODELS["detr"] = hf.DetrForObjectDetection, DETR
 
 
 def save(name, folder):
     kind, settings = MODELS[name]
     torch.manual_seed(0)
     model = kind(kind.config_class(**settings)).eval()
+    if name in ("flan-t5", "mt5"):  # their heads are their own, but transformers ties a new model's
+        model.lm_head.weight = torch.nn.Parameter(torch.zeros_like(model.lm_head.weight))
     with torch.no_grad():  # transformers starts biases at 0 and norms at 1, which would hide mistakes
-        for parameter in model.parameters():
-            parameter.add_(torch.randn_like(parameter) * 0.15)
+        for key, parameter in model.named_parameters():
+            if not (name.startswith("marian") and "embed_positions" in key):  # a formula, which is not saved
+                parameter.add_(torch.randn_like(parameter) * 0.15)
+        for key, buffer in model.named_buffers():
+            if key == "final_logits_bias" or "normalization" in key:
+                buffer.add_(torch.rand_like(buffer) * 0.3)
     model.save_pretrained(folder)
-    save_tokenizer(folder)
+    if name.startswith("marian"):
+        save_marian_tokenizer(folder, model.config)
+    elif name == "mt5":
+        (folder / "spiece.model").write_bytes(trained_pieces("abcdefghijklmnñopqrstuvyzé.", pad_id=0, bos_id=-1))
+        (folder / "tokenizer_config.json").write_text(json.dumps({"extra_ids": 0}))
+    elif model.main_input_name == "pixel_values":
+        size = {"shortest_edge": 35} if name.startswith("dinov2") else 50 if name == "detr" else 35
+        (folder / "preprocessor_config.json").write_text(json.dumps({"size": size, "crop_size": 28}))
+    else:
+        save_tokenizer(folder, closed=name not in DECODERS)
     return model
 
 
-def save_tokenizer(folder):
-    """One token for each byte, and a start token that the tokenizer adds and the chat template writes too."""
+def trained_pieces(letters, **options):
+    """A real SentencePiece model, of made-up words."""
+    draw, model = random.Random(0), io.BytesIO()
+    words = ["".join(draw.choices(letters, k=draw.randint(1, 7))) for _ in range(200)]
+    lines = (" ".join(draw.choices(words, k=12)) for _ in range(200))
+    options |= {"vocab_size": 120, "eos_id": 1, "unk_id": 2, "num_threads": 1, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=model, **options)
+    return model.getvalue()
+
+
+def save_marian_tokenizer(folder, config):
+    separate, pieces = not config.share_encoder_decoder_embeddings, {}
+    for side, letters in (("source", "abcdefghijlmnñopqrstuvyzé."), ("target", "abcdefghiklmnoprstuwy.")):
+        (folder / f"{side}.spm").write_bytes(model := trained_pieces(letters, bos_id=0))
+        processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        pieces[side] = [processor.id_to_piece(number) for number in range(3, len(processor))]
+
+    def save_vocabulary(file, pieces, size):
+        listed = [*dict.fromkeys(["</s>", "<unk>", *pieces, *(f"▁w{number}" for number in range(size))])][: size - 1]
+        listed.insert(config.pad_token_id, "<pad>")
+        (folder / file).write_text(json.dumps({piece: number for number, piece in enumerate(listed)}))
+
+    save_vocabulary("vocab.json", pieces["source"] + ([] if separate else pieces["target"]), config.vocab_size)
+    if separate:
+        save_vocabulary("target_vocab.json", pieces["target"], config.decoder_vocab_size)
+    settings = {"source_lang": "es", "target_lang": "en", "separate_vocabs": separate}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def save_tokenizer(folder, closed=False):
+    """One token for each byte, and a start token that the tokenizer adds and the chat template writes too.
+
+    If `closed`, as for an encoder, it adds an end token as well.
+    """
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(["<s>", "</s>", "<mask>"])
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
-        "<s> $A", "<s> $A </s> $B:1", [("<s>", START), ("</s>", END)]
-    )
+    forms = ("<s> $A </s>", "<s> $A </s> $B:1 </s>:1") if closed else ("<s> $A", "<s> $A </s> $B:1")
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(*forms, [("<s>", START), ("</s>", END)])
     tokenizer.save(str(folder / "tokenizer.json"))
     special = {"bos_token": "<s>", "eos_token": "</s>", "mask_token": "<mask>"}
     settings = {"tokenizer_class": "TokenizersBackend", "chat_template": TEMPLATE, **special}

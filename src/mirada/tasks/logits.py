@@ -20,6 +20,9 @@ def logits(model: Loaded, inputs: Any, target: Any) -> np.ndarray:
         raise InputError(f"{model.name} doesn't generate from a source, so it takes no target_ids")
     if model.sees_images:
         return _of_picture(model, inputs[0] if getattr(inputs, "ndim", 0) == 4 and len(inputs) == 1 else inputs)
+    types = None
+    if _is_pair(inputs) and (model.heads or isinstance(model.network, nn.Encoder)):
+        inputs, types, *_ = model.tokenizer.wrap(*model.tokenizer.encode_many(list(inputs)))
     ids = prompt_ids(model, inputs[0] if getattr(inputs, "ndim", 0) == 2 and len(inputs) == 1 else inputs)
     if isinstance(model.network, nn.LanguageModel):
         return _decoded(model, ids, None)
@@ -29,7 +32,6 @@ def logits(model: Loaded, inputs: Any, target: Any) -> np.ndarray:
         target = model.decoder_start if target is None else model.checked_ids(target, target=True)
         model.check_length(len(target), "The target")
         return _decoded(model, target, ids)
-    types = model.tokenizer.wrap(*model.tokenizer.encode_many(list(inputs))).types if _is_pair(inputs) else None
     hidden, head = next(model.engine.read([reading(model, ids, types)])), next(iter(model.heads.values()), None)
     if head is None:
         return hidden
@@ -40,7 +42,7 @@ def logits(model: Loaded, inputs: Any, target: Any) -> np.ndarray:
 
 
 def _is_pair(inputs: Any) -> bool:
-    return isinstance(inputs, tuple) and isinstance(inputs[0], str)
+    return isinstance(inputs, tuple) and len(inputs) == 2 and isinstance(inputs[0], str)
 
 
 def _of_picture(model: Loaded, source: Any) -> np.ndarray:

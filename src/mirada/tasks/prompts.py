@@ -46,7 +46,7 @@ def checked_top(top: Any) -> int:
 
 def prompt_ids(model: Loaded, prompt: Any, special_tokens: bool = True) -> np.ndarray:
     limit = model.checkpoint.design.source_context or model.context
-    if isinstance(prompt, str) or (isinstance(prompt, tuple) and prompt and isinstance(prompt[0], str) and model.heads):
+    if isinstance(prompt, str):
         if len(prompt) > MAX_CHARACTERS_PER_TOKEN * limit:
             raise InputError(f"The prompt has {len(prompt)} characters, far past the limit of {limit} tokens")
         prompt = model.tokenizer.encode(prompt, special_tokens=special_tokens)

@@ -88,9 +88,8 @@ def read_bert(config: Config) -> Design:
     table = BERT_TABLE | {"bert.pooler.dense": "heads.next_sentence.0"}
     if "sequence" in heads:
         table |= {"bert.pooler.dense": "heads.sequence.0", "classifier": "heads.sequence.1"}
-    return Design(
-        nn.Encoder(nn.Stack(embedding, read_blocks(config)), heads), table, "bert.", context, carried=("pooler",)
-    )
+    network = nn.Encoder(nn.Stack(embedding, read_blocks(config)), heads)
+    return _design(config, network, table, "bert.", context, "cls.predictions.bias")
 
 
 def read_roberta(config: Config) -> Design:
@@ -99,7 +98,7 @@ def read_roberta(config: Config) -> Design:
     positions = nn.Embedding(rows, tokens.weight.shape[1])
     embedding = nn.PaddingAwareEmbedding(tokens, positions, padding, **_embedding_parts(config))
     network = nn.Encoder(nn.Stack(embedding, read_blocks(config)), read_heads(config, tokens, "lm_head.bias"))
-    return Design(network, ROBERTA_TABLE, "roberta.", rows - padding - 1, carried=("pooler",))
+    return _design(config, network, ROBERTA_TABLE, "roberta.", rows - padding - 1, "lm_head.bias")
 
 
 def read_distilbert(config: Config) -> Design:
@@ -172,6 +171,13 @@ def read_heads(
         labels = len(config.labels()) if kind == "sequence" else 2
         return {kind: _sequence_head(width, labels, pooler, config.number("classifier_dropout", 0.1))}
     return {kind: nn.Head(nn.Linear(width, len(config.labels()) if kind == "tokens" else 2))} if kind else {}
+
+
+def _design(config: Config, network: nn.Encoder, table: Table, prefix: str, context: int, word_bias: str) -> Design:
+    """An untied output layer has a bias of its own, and `word_bias` is stored beside it, unused."""
+    if not config.flag("tie_word_embeddings", True) and config.stores("decoder.bias"):
+        table = {theirs: ours for theirs, ours in table.items() if theirs != word_bias}
+    return Design(network, table, prefix, context, carried=("pooler", word_bias))
 
 
 def _sequence_head(width: int, labels: int, activation: str, dropout: float) -> nn.Head:

@@ -23,6 +23,6 @@ def architecture(config: Config, *endings: str) -> str:
     """Which of these heads the checkpoint was saved with. The bare model ends in "Model"."""
     name = str((config.listed("architectures", []) or ["Model"])[0])
     for ending in (*endings, "Model"):
-        if name.endswith(ending):
+        if name.endswith(ending) and not name.endswith("EncoderModel"):  # half of an encoder-decoder
             return ending
     raise CheckpointError(f"Mirada doesn't implement the architecture {name}")
