@@ -75,16 +75,17 @@ def _transformers(row: Row, float32: bool, threads: int) -> list[Settings]:
 def _ctranslate2(row: Row, float32: bool, threads: int) -> list[Settings]:
     if row.task == "classify":
         return []
-    modes = _grid(compute=["float32" if float32 else "int8"], gemm=["onednn", "mkl-packed", "mkl"])
+    modes = _grid(compute=["float32" if float32 else "int8"], gemm=["mkl-packed", "onednn", "mkl"])
     return _batched(modes, row, threads)
 
 
 def _llama_cpp(row: Row, float32: bool, threads: int) -> list[Settings]:
     if row.task != "generate" or row.beams > 1:  # it has no beam search
         return []
+    flash = [True, False] if row.prompt_only else [False, True]
     if float32:
-        return _grid(weights=["f32"], cache=["f32"], flash=[False, True])
-    return _grid(weights=["q8_0", "bf16", "f16"], cache=["f16"], flash=[False, True])
+        return _grid(weights=["f32"], cache=["f32"], flash=flash)
+    return _grid(weights=["q8_0", "bf16", "f16"], cache=["f16"], flash=flash)
 
 
 def _onnxruntime(row: Row, float32: bool, threads: int) -> list[Settings]:
@@ -99,12 +100,12 @@ def _openvino(row: Row, float32: bool, threads: int) -> list[Settings]:
     if float32:
         modes = [("stored", "f32")]
     elif row.task == "generate":
-        modes = [("int8", "f32"), ("int8", "bf16"), ("stored", "bf16")]
+        modes = [("int8", "bf16"), ("int8", "f32"), ("stored", "bf16")]
     else:
         modes = [("int8-static", "bf16"), ("int8-static", "f32"), ("stored", "bf16")]
     settings = [{"weights": weights, "compute": compute} for weights, compute in modes]
     if row.task == "generate":
-        return [each | {"attention": attention} for each in settings for attention in ("SDPA", "PA")]
+        return [each | {"attention": attention} for each in settings for attention in ("PA", "SDPA")]
     return _batched(settings, row, threads)
 
 

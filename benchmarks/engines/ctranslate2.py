@@ -56,9 +56,9 @@ class Engine:
         )
 
     def summarize(self, texts: list[str], new_tokens: int, options: dict) -> list[str]:
-        # BART's forced first and last tokens are among `new_tokens` elsewhere; here they cost no search.
+        # The other engines count BART's forced end token among `new_tokens`.
         length = {"min_decoding_length": new_tokens - 1, "max_decoding_length": new_tokens - 1}
-        return self._rewrite(texts, **length, **_search(options))
+        return self._rewrite(texts, target_prefix=[["<s>"]] * len(texts), **length, **_search(options))
 
     def embed(self, texts: list[str]) -> list:
         def pooled(batch: list[list[int]]) -> np.ndarray:
@@ -66,7 +66,7 @@ class Engine:
 
         return self.batches.run(pooled, encode(self.name, texts))
 
-    def _rewrite(self, texts: list[str], **options: int) -> list[str]:
+    def _rewrite(self, texts: list[str], **options: object) -> list[str]:
         sources = self._tokens(encode(self.name, texts))
         results = self.runner.translate_batch(
             sources, max_batch_size=self.batches.tokens, batch_type="tokens", **options

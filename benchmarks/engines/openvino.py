@@ -19,7 +19,7 @@ class Engine:
         threads: int,
         weights: str,
         compute: str,
-        attention: str = "SDPA",
+        attention: str = "PA",
         streams: int = 1,
         batch_tokens: int = 1024,
     ) -> None:
