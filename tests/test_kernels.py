@@ -78,6 +78,28 @@ def test_linear(rows, inputs, outputs, dtype, activation, extras):
     np.testing.assert_array_equal(alone[0], together[-1])
 
 
+@given(st.integers(1, 210), st.integers(1, 1300), st.integers(16, 140), dtypes)
+def test_linear_in_8_bits(rows, inputs, outputs, dtype):
+    weight, x = (normal(outputs, inputs) + 0.5).to(dtype), normal(rows, inputs)
+
+    def forward(ops, x):
+        return ops.linear(x, weight, normal(outputs))
+
+    together = on_kernels(forward, Batch([rows]), x, matrices=[weight], int8=True)
+    error = together - (x @ weight.float().T + normal(outputs)).numpy()
+    assert (np.abs(error) <= 0.07 * x.norm(dim=1, keepdim=True).numpy() + 1e-5).all()
+    alone = on_kernels(forward, Batch([1]), x[-1:], matrices=[weight], int8=True, threads=1)
+    np.testing.assert_array_equal(alone[0], together[-1])
+
+
+def test_8_bits_survive_huge_channels():
+    weight, x = normal(200, 256), normal(9, 256)
+    weight[7, 3], x[:, 3] = 40, 2000  # an attention sink
+    weight[:, 5], x[:, 5] = 3 + 0.02 * weight[:, 5], 100  # GPT-2's output layer
+    ours = on_kernels(lambda ops, x: ops.linear(x, weight, None), Batch([9]), x, matrices=[weight], int8=True)
+    assert np.abs(ours - (x @ weight.T).numpy()).max() < 1.5  # the ordinary channels' sum is about 16
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_over_their_whole_range(activation):
     x, one = (

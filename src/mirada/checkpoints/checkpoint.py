@@ -48,6 +48,7 @@ class Checkpoint:
         self.network = self.design.network
         _detach_from_meta(self.network)
         self._sources = self._match()
+        self._entry_of = {parameter: entry for entry in self._sources for parameter in entry.parameters(self.network)}
         unused = self._tensors.shapes.keys() - self._sources.values()
         carried = (name for name in unused if any(part in name for part in self.design.carried))
         self._carried = {name: self._tensors.read(name).clone() for name in carried}
@@ -70,6 +71,12 @@ class Checkpoint:
         """Each parameter with its stored value, which may be a view of the file."""
         for entry, name in self._sources.items():
             yield from entry.split(self.network, self._tensors.read(name).to(self._dtype(name)))
+
+    def value(self, parameter: nn.Parameter) -> Tensor:
+        """One parameter's stored value, read again."""
+        entry = self._entry_of[parameter]
+        name = self._sources[entry]
+        return dict(entry.split(self.network, self._tensors.read(name).to(self._dtype(name))))[parameter]
 
     def save(self, folder: Path, values: Callable[[nn.Parameter], Tensor], dtype: torch.dtype, overwrite: bool) -> None:
         """Write an ordinary Hugging Face folder. Overwriting replaces a model's files, and leaves any others."""

@@ -77,7 +77,8 @@ def _download(name: str, revision: str | None, check: Callable[[Path], object]) 
         if any(fnmatch(file, pattern) and file.count("/") == pattern.count("/") for pattern in SIDE_FILES):
             fetch(file)
     files = [file.name for file in weight_files(fetch(listed).parent)] if listed.endswith(".json") else [listed]
-    require_memory(sum(sizes.get(file) or 0 for file in files), name, "choose a smaller model")
+    least = sum(sizes.get(file) or 0 for file in files) // 4  # 32-bit weights, loaded in 8 bits
+    require_memory(least, f"Even in int8, {name}", "choose a smaller model")
     for file in files:
         fetch(file)
     return folder

@@ -63,8 +63,10 @@ class TensorFiles:
         self._files: dict[str, Path] = {}
         self._pickled: dict[Path, dict[str, Tensor]] = {}
         self._mapped = 0
+        self._stamps = {}
         for file in files:
             with _reading(file):
+                self._stamps[file] = _stamp(file)
                 for name, shape, dtype in self._describe(file):
                     self.shapes[name], self.dtypes[name], self._files[name] = shape, dtype, file
 
@@ -72,6 +74,8 @@ class TensorFiles:
         """The tensor may be a view of the file, so copy what is to be kept."""
         file = self._files[name]
         with _reading(file):
+            if _stamp(file) != self._stamps[file]:
+                raise CheckpointError(f"{file} has changed since the model was loaded; load it again")
             if file.suffix == ".safetensors":
                 with safe_open(file, "pt") as opened:
                     return opened.get_tensor(name)
@@ -100,6 +104,10 @@ class TensorFiles:
             stored = torch.load(file, map_location="cpu", weights_only=True, mmap=mappable)
             self._pickled[file] = {name: value for name, value in stored.items() if isinstance(value, Tensor)}
         return self._pickled[file]
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    return file.stat().st_size, file.stat().st_mtime_ns
 
 
 @contextmanager

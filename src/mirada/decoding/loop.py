@@ -14,7 +14,9 @@ MAX_ROWS = 96  # sequences in a step; by here a step is bound by arithmetic, and
 class Loop:
     """Use it in a `with` block, so that an error or an abandoned stream frees the cache."""
 
-    def __init__(self, network: Network, searches: Iterable[Search] = (), speculation: Speculation | None = None) -> None:
+    def __init__(
+        self, network: Network, searches: Iterable[Search] = (), speculation: Speculation | None = None
+    ) -> None:
         self._network, self._speculation = network, speculation
         self._waiting = deque(searches)
         self._running: list[Search] = []
@@ -44,7 +46,9 @@ class Loop:
         """Guessing pays only while a step has rows to spare, and it must not delay the first token."""
         search = self._running[0]
         alone = len(self._running) == len(search.live) == 1
-        return search if alone and isinstance(search, Sampling) and search.results and search.options.speculate else None
+        return (
+            search if alone and isinstance(search, Sampling) and search.results and search.options.speculate else None
+        )
 
     def _admit(self) -> None:
         rows, budget = sum(search.width for search in self._running), None

@@ -25,4 +25,8 @@ def _highest(values: np.ndarray, k: int) -> np.ndarray:
     if k > FEW:
         return np.flatnonzero(values >= np.partition(values, -min(k, len(values)))[-min(k, len(values))])
     best = select.best(values, k + 1)
-    return np.flatnonzero(values >= values[best[k]]) if len(best) > k and values[best[k]] == values[best[k - 1]] else best[:k]
+    return (
+        np.flatnonzero(values >= values[best[k]])
+        if len(best) > k and values[best[k]] == values[best[k - 1]]
+        else best[:k]
+    )

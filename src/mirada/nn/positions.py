@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from mirada.errors import InputError
 from mirada.nn.layers import parameter
 from mirada.ops import PLAIN, Ops, Rotation, Rows, ScoreBias
+from mirada.ops.interface import on_device
 
 
 def positional_encoding(n: int, d: int, base: float = 10_000.0) -> np.ndarray:
@@ -91,7 +92,7 @@ class RelativeBias(nn.Module):
         self.buckets = bucket if causal else bucket + per_side * (ahead > 0)
 
     def forward(self) -> ScoreBias:
-        return ScoreBias(self.weight[self.buckets.to(self.weight.device)].T, origin=len(self.buckets) // 2)
+        return ScoreBias(self.weight[on_device(self.buckets, self.weight.device)].T, origin=len(self.buckets) // 2)
 
 
 def grid_encoding(rows: int, columns: int, width: int) -> Tensor:

@@ -21,6 +21,7 @@ NO_SLOTS = np.empty(0, np.int64)
 class Cache:
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self.version = 0  # changes whenever the storage is about to move
         self._references = np.zeros(0, np.int32)
         self._layers: dict[Hashable, Tensor] = {}
 
@@ -59,12 +60,14 @@ class Cache:
             self._references[slots] -= 1
             if not self._references.any() and self._bytes() > KEPT_WHEN_IDLE:
                 self._references, self._layers = np.zeros(0, np.int32), {}
+                self.version += 1
 
     def _grow(self, slots: int) -> None:
         if self._layers and next(iter(self._layers.values())).is_cpu:
             needed = self._bytes() * slots // max(1, len(self._references))
             require_memory(needed, "A longer key-value cache", "use shorter texts, or fewer beams or samples")
         self._references = np.concatenate([self._references, np.zeros(slots, np.int32)])
+        self.version += 1
 
     def _bytes(self) -> int:
         return sum(storage.nbytes for storage in self._layers.values())

@@ -6,9 +6,22 @@ from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 # One row for each token: a tensor [..., token, width] for PyTorch, and a stand-in for one while the kernels record.
 Rows: TypeAlias = Any
+
+_copies = WeakIdKeyDictionary()
+
+
+def on_device(constant: Tensor, device: torch.device) -> Tensor:
+    """A table that is no parameter or buffer, copied to the device only once."""
+    if constant.device == device:
+        return constant
+    copies = _copies.setdefault(constant, {})
+    if device not in copies:
+        copies[device] = constant.to(device)
+    return copies[device]
 
 
 @dataclass(frozen=True)
@@ -58,7 +71,7 @@ class ScoreBias:
     def between(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
         """[..., query], [..., key] -> [..., head, query, key]"""
         columns = self.origin + key_positions[..., None, :] - self.relative * query_positions[..., :, None]
-        return self.table.to(columns.device)[:, columns.clamp(0, self.table.shape[1] - 1)].movedim(0, -3)
+        return on_device(self.table, columns.device)[:, columns.clamp(0, self.table.shape[1] - 1)].movedim(0, -3)
 
 
 class Ops(Protocol):

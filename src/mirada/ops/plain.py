@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mirada.ops.batch import Batch, Context
-from mirada.ops.interface import Heads, Mask, Rotation, ScoreBias
+from mirada.ops.interface import Heads, Mask, Rotation, ScoreBias, on_device
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -67,7 +67,7 @@ class PlainOps:
         return x if plus is None else x + plus
 
     def rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
-        frequencies = rotation.frequencies.to(x.device)
+        frequencies = on_device(rotation.frequencies, x.device)
         angles = self.positions(x)[..., None, None] * frequencies  # [..., token, 1, size / 2]
         cos, sin = ((turn(angles) * rotation.magnitude).to(x.dtype) for turn in (torch.cos, torch.sin))
         first, second = x.unflatten(-1, (-1, 2, len(frequencies))).unbind(-2)  # [..., token, head, size / 2]
@@ -88,11 +88,11 @@ class PlainOps:
         real = self.real_memory if cross else self.real
         query_positions = self.positions(q)
         key_positions = torch.arange(k.shape[-2], device=k.device) if cross else query_positions
-        q, k, v = (_split(x, heads) for x in (q, k, v))
+        q, k, v = (split_heads(x, heads) for x in (q, k, v))
         if real is None and bias is None and heads.mask == Mask(heads.mask.causal):  # PyTorch needs no matrix for these
-            return _mix(q, k, v, heads, dropout_p=dropout, is_causal=heads.mask.causal)
-        mask = _score_mask(heads, bias, query_positions, key_positions, real, q.dtype)
-        return _mix(q, k, v, heads, dropout_p=dropout, attn_mask=mask)
+            return mix(q, k, v, heads, dropout_p=dropout, is_causal=heads.mask.causal)
+        mask = score_mask(heads, bias, query_positions, key_positions, real, q.dtype)
+        return mix(q, k, v, heads, dropout_p=dropout, attn_mask=mask)
 
     def remember(self, layer: Hashable, heads: Heads, k: Tensor, v: Tensor) -> None:
         raise TypeError("Only a batch with a cache can remember; pass `memory` to cross-attention instead")
@@ -131,7 +131,7 @@ class BatchOps(PlainOps):
     ) -> Tensor:
         context = self.batch.memory if cross else self.batch.past
         if context is None:
-            slots, keys, values = self.batch.own_rows, _split(k, heads), _split(v, heads)
+            slots, keys, values = self.batch.own_rows, split_heads(k, heads), split_heads(v, heads)
         else:
             if not cross:
                 self._store(context, layer, heads, k, v)
@@ -149,9 +149,9 @@ class BatchOps(PlainOps):
             seen = tensor(np.stack([np.resize(slots[sequence], max(counts)) for sequence in group]))
             key_positions = torch.arange(max(counts), device=q.device)
             real = key_positions < tensor(counts)[:, None]
-            mask = _score_mask(heads, bias, positions[rows], key_positions, real, q.dtype)
+            mask = score_mask(heads, bias, positions[rows], key_positions, real, q.dtype)
             k, v = keys[:, seen].transpose(0, 1), values[:, seen].transpose(0, 1)
-            mixed[rows] = _mix(_split(q[rows], heads), k, v, heads, attn_mask=mask)
+            mixed[rows] = mix(split_heads(q[rows], heads), k, v, heads, attn_mask=mask)
         return mixed
 
     def remember(self, layer: Hashable, heads: Heads, k: Tensor, v: Tensor) -> None:
@@ -166,16 +166,16 @@ class BatchOps(PlainOps):
 
     def _store(self, context: Context, layer: Hashable, heads: Heads, k: Tensor, v: Tensor) -> None:
         slots = torch.as_tensor(context.newest(self.batch.lengths), device=k.device)
-        pairs = torch.stack([_split(k, heads), _split(v, heads)], 2)
+        pairs = torch.stack([split_heads(k, heads), split_heads(v, heads)], 2)
         context.cache.storage(layer, heads, k.dtype, k.device)[:, slots] = pairs
 
 
-def _split(x: Tensor, heads: Heads) -> Tensor:
+def split_heads(x: Tensor, heads: Heads) -> Tensor:
     """[..., token, head × size] -> [..., head, token, size]"""
     return x.unflatten(-1, (-1, heads.size)).transpose(-3, -2)
 
 
-def _mix(
+def mix(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -191,7 +191,7 @@ def _mix(
     return mixed.transpose(-3, -2).flatten(-2)
 
 
-def _score_mask(
+def score_mask(
     heads: Heads, bias: ScoreBias | None, queries: Tensor, keys: Tensor, real: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """Mask and bias as PyTorch takes them, [..., head or 1, query, key], from the positions of queries and keys."""

@@ -10,22 +10,27 @@ from torch import Tensor, nn
 from mirada.nn import Embedding, Linear
 from mirada.ops.batch import Batch
 from mirada.ops.cpu.packing import Packed, Packer, Quantised
+from mirada.ops.cpu.precompile import precompile
 from mirada.ops.cpu.program import Program
 from mirada.ops.cpu.recording import Recording
 from mirada.ops.cpu.target import TARGET
 from mirada.ops.cpu.team import team
 from mirada.ops.plain import BatchOps
+from mirada.runtime.graphs import Graphs
 
 # A method of the network. It takes a tensor for each input, and `ops`, and returns a tensor, a tuple of them, or None.
 Forward = Callable[..., Any]
+Reload = Callable[[nn.Parameter], Tensor]
 FEWEST_QUANTISED_OUTPUTS = 16  # a classifier's last layer costs nothing, and decides the result
 
 
 class Kernels:
     """Matrices are packed, and their parameters are left as stand-ins. Each forward pass is recorded once."""
 
-    def __init__(self, network: nn.Module, threads: int, int8: bool = False) -> None:
-        self.threads, self.int8 = threads, int8
+    def __init__(self, network: nn.Module, threads: int, int8: bool, reload: Reload | None) -> None:
+        """8 bits lose a matrix's exact values, so its parameter keeps them unless they can be reloaded."""
+        precompile()
+        self.threads, self.int8, self._reload = threads, int8, reload
         self.description = f"CPU kernels, {TARGET.name}"
         self._matrices = {module.weight for module in network.modules() if isinstance(module, Linear)}
         self._tables = {module.weight for module in network.modules() if isinstance(module, Embedding)}
@@ -43,7 +48,7 @@ class Kernels:
         if not keeps_values:
             if self.int8 and len(value) >= FEWEST_QUANTISED_OUTPUTS:
                 self._quantised[parameter] = self._packer.quantise(self._packer.pack(value, passing=True))
-                keeps_values = parameter in self._tables  # look-ups read a row or two, and stay exact
+                keeps_values = parameter in self._tables or not self._reload  # look-ups stay exact
             else:
                 self._packed[parameter] = self._packer.pack(value)
         if keeps_values:
@@ -52,7 +57,10 @@ class Kernels:
             parameter.data = torch.tensor(torch.nan).expand(value.shape)
 
     def value(self, parameter: nn.Parameter) -> Tensor:
-        return self._packed[parameter].unpack() if parameter in self._packed else parameter.data
+        if parameter in self._packed:
+            return self._packed[parameter].unpack()
+        lost = parameter in self._quantised and parameter not in self._tables
+        return self._reload(parameter) if lost and self._reload else parameter.data
 
     def run(self, forward: Forward, batch: Batch, *inputs: np.ndarray, draft: bool = False) -> list[np.ndarray]:
         key = (forward, batch.past is None, batch.wanted is None, len(inputs), draft)
@@ -77,6 +85,7 @@ class Plain:
     def __init__(self, network: nn.Module, threads: int, device: torch.device, dtype: torch.dtype) -> None:
         self.threads = threads
         self.description = f"PyTorch, {device}"
+        self.graphs: Graphs | None = None  # only while nobody can edit the network
         self._network, self._device, self._dtype = network, device, dtype
         layers = (layer for layer in network.modules() if isinstance(layer, Linear) and layer.overflows_float16)
         self._wide = {parameter for layer in layers for parameter in layer.parameters() if dtype == torch.float16}
@@ -91,6 +100,9 @@ class Plain:
         return parameter.data.cpu()
 
     def run(self, forward: Forward, batch: Batch, *inputs: np.ndarray, draft: bool = False) -> list[np.ndarray]:
+        if self.graphs and self.graphs.suit(batch):
+            with torch.no_grad():
+                return [self.graphs.run(forward, batch, *inputs).float().cpu().numpy()]
         like = next(self._network.parameters())  # the user may have moved the network
         tensors = [torch.tensor(x).to(like.device, like.dtype if x.dtype.kind == "f" else None) for x in inputs]
         threads_before = torch.get_num_threads()

@@ -16,7 +16,8 @@ from mirada.errors import InputError, ResourceError
 from mirada.machine import free_memory, require_memory
 from mirada.ops.batch import Batch, Context
 from mirada.ops.cache import Cache, CachedSequence
-from mirada.runtime.backends import Forward, Kernels, Plain
+from mirada.runtime.backends import Forward, Kernels, Plain, Reload
+from mirada.runtime.graphs import Graphs
 from mirada.runtime.placement import Placement
 from mirada.runtime.state import State
 
@@ -41,11 +42,12 @@ class Reading(NamedTuple):
 
 
 class Engine:
-    def __init__(self, network: nn.Module, context: int, placement: Placement) -> None:
+    def __init__(self, network: nn.Module, context: int, placement: Placement, reload: Reload | None = None) -> None:
         self.network: Any = network.eval()
         self.context, self.placement = context, placement
         self.lock = threading.RLock()
-        self.backend: Kernels | Plain = self._kernels() if placement.device.type == "cpu" else self._plain()
+        self.backend: Kernels | Plain = self._kernels(reload) if placement.device.type == "cpu" else self._plain()
+        self._use_graphs()
         self.cache, self.memory_cache = Cache(), Cache()
         self._stored_as: dict[Tensor, torch.dtype] = {}
         self._speculation, self._lone_steps = Speculation(), 0
@@ -104,18 +106,24 @@ class Engine:
                 for parameter in self.network.parameters():
                     plain.hold(parameter, kernels.value(parameter))
                 self.backend = plain
+            assert isinstance(self.backend, Plain)
+            self.backend.graphs = None
 
     def freeze(self) -> None:
         with self.lock:
             if isinstance(self.backend, Plain) and self.placement.device.type == "cpu":
-                kernels = self._kernels()
+                kernels = self._kernels(reload=None)
                 for parameter in self.network.eval().parameters():
                     kernels.hold(parameter, self.stored_value(parameter))
                 self.backend = kernels
+            self._use_graphs()
 
     def run(self, forward: Forward, batch: Batch, *inputs: np.ndarray, draft: bool = False) -> list[np.ndarray]:
         with self.lock, self.cache.lock, self.memory_cache.lock:
-            return self.backend.run(forward, batch, *inputs, draft=draft)
+            try:
+                return self.backend.run(forward, batch, *inputs, draft=draft)
+            except torch.OutOfMemoryError:
+                raise ResourceError(f"{self.placement.device} is out of memory; use shorter texts or 16 bits") from None
 
     def read(self, sequences: Iterable[Reading], head: nn.Module | None = None) -> Iterator[np.ndarray]:
         """The hidden states [wanted row, width] of whole sequences, each read in one pass, or a head's scores."""
@@ -195,8 +203,12 @@ class Engine:
         self.run(self.network.remember, Batch(lengths, memory=context), *_joined(sources))
         return context
 
-    def _kernels(self) -> Kernels:
-        return Kernels(self.network, self.placement.threads, int8=self.placement.precision == "int8")
+    def _use_graphs(self) -> None:
+        if isinstance(self.backend, Plain) and self.placement.device.type == "cuda":
+            self.backend.graphs = Graphs(self.placement.device)
+
+    def _kernels(self, reload: Reload | None) -> Kernels:
+        return Kernels(self.network, self.placement.threads, self.placement.precision == "int8", reload)
 
     def _plain(self) -> Plain:
         return Plain(self.network, self.placement.threads, self.placement.device, self.placement.dtype)

@@ -27,8 +27,12 @@ class Loaded:
         self.network: Any = checkpoint.network
         self.model_type: str = checkpoint.config.get("model_type")
         if placement.device.type == "cpu":
-            require_memory(checkpoint.stored_bytes, self.name, "choose a smaller model")
-        self.engine = Engine(self.network, self.context, placement)
+            int8 = placement.precision == "int8"
+            needed = (
+                sum(parameter.numel() for parameter in self.network.parameters()) if int8 else checkpoint.stored_bytes
+            )
+            require_memory(needed, self.name, "choose a smaller model" + ("" if int8 else ", or the precision int8"))
+        self.engine = Engine(self.network, self.context, placement, checkpoint.value)
         self.engine.fill(checkpoint.weights())
 
     @cached_property

@@ -65,7 +65,9 @@ class Packer:
     def quantise(self, packed: Packed) -> Quantised:
         storage, inputs, count = STORAGE[packed.panels.dtype], packed.inputs, len(packed.panels)
         measured = np.zeros((inputs, 3, LANES), np.float32)
-        self._run(quantising.measure_kernel(storage), inputs, 64, panels=packed.panels, count=count, inputs=inputs, y=measured)
+        self._run(
+            quantising.measure_kernel(storage), inputs, 64, panels=packed.panels, count=count, inputs=inputs, y=measured
+        )
         means, squares = measured[:, :2].sum(-1, np.float64).T / packed.outputs
         spreads, peaks = np.sqrt(np.maximum(squares - means**2, 0)), measured[:, 2].max(-1)
         typical = max(float(np.sqrt(np.mean(spreads**2))), quantising.TINY)

@@ -92,7 +92,9 @@ def weights_kernel(storage: str) -> Kernel:
             up = 127.0 / peaks
             for step in range(steps):
                 a, b, c, d = _four(rotated + (4 * step * PANEL + column), PANEL)
-                store(y + (step * PANEL + column), interleave_bytes(a * up, b * up, c * up, d * up, WEIGHT_OFFSET), LANES)
+                store(
+                    y + (step * PANEL + column), interleave_bytes(a * up, b * up, c * up, d * up, WEIGHT_OFFSET), LANES
+                )
             store(y + (steps * PANEL + column), peaks * (1 / (127 * GROUP)), LANES)  # the two rotations' gain too
             for number in range(op.outlier_count):
                 channel = integers(op.outliers)[number]
@@ -104,7 +106,13 @@ def weights_kernel(storage: str) -> Kernel:
 
 def _activations(address: int, first: int, last: int, _: int, scratch: int) -> None:
     op = record_at(address, ACTIVATIONS)
-    inputs, padded, means, factors, rotated = op.inputs, op.padded, floats(op.means), floats(op.factors), floats(scratch)
+    inputs, padded, means, factors, rotated = (
+        op.inputs,
+        op.padded,
+        floats(op.means),
+        floats(op.factors),
+        floats(scratch),
+    )
     for row in range(first, last):
         x, y = floats(op.x) + row * inputs, floats(op.y) + row * op.y_stride
         common, peaks = splat(0.0), splat(TINY)
@@ -133,7 +141,12 @@ def _activations(address: int, first: int, last: int, _: int, scratch: int) -> N
 
 @inlined
 def _four(start: Pointer, stride: int) -> tuple[Vector, Vector, Vector, Vector]:
-    return load(start, LANES), load(start + stride, LANES), load(start + 2 * stride, LANES), load(start + 3 * stride, LANES)
+    return (
+        load(start, LANES),
+        load(start + stride, LANES),
+        load(start + 2 * stride, LANES),
+        load(start + 3 * stride, LANES),
+    )
 
 
 @inlined

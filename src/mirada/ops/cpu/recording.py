@@ -28,7 +28,9 @@ UNLIMITED = 2**40
 class Recording:
     """Pass it down a forward pass, on the buffers from `input`, and then call `finish`."""
 
-    def __init__(self, packed: Mapping[Tensor, Packed], matrix: Callable[[Tensor], Packed | Quantised], like: Batch) -> None:
+    def __init__(
+        self, packed: Mapping[Tensor, Packed], matrix: Callable[[Tensor], Packed | Quantised], like: Batch
+    ) -> None:
         """`packed` has the embedding tables that exist only as panels, and `matrix` gives a linear layer's weights.
 
         The program will serve any batch that has a past, or wanted rows, if and only if `like` does.
@@ -216,7 +218,12 @@ class Recording:
         width = padded // 4 + OUTLIERS + len(outliers)
         y = Buffer(x.rows, width + -width % LANES)
         self._scratch_bytes = max(self._scratch_bytes, 4 * padded)
-        parts = {"means": weights.means, "factors": weights.factors, "outliers": outliers, "outlier_count": len(outliers)}
+        parts = {
+            "means": weights.means,
+            "factors": weights.factors,
+            "outliers": outliers,
+            "outlier_count": len(outliers),
+        }
         return self._add(quantising.QUANTISE, y, x=x, inputs=x.width, padded=padded, y_stride=y.width, **parts)
 
     def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:

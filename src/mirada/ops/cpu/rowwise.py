@@ -128,3 +128,4 @@ def _store(address: int, first: int, last: int, _: int, scratch: int) -> None:
 
 NORM, COMBINE, TURNS = Kernel(_norm, NORMING), Kernel(_combine, COMBINING), Kernel(_turns, TURNING)
 ROTATE, STORE = Kernel(_rotate, ROTATING), Kernel(_store, STORING)
+KERNELS = (NORM, COMBINE, TURNS, ROTATE, STORE)

@@ -30,7 +30,9 @@ def weights(scores: np.ndarray, temperature: float) -> np.ndarray:
     """exp((score - the highest) / temperature), and 0 for a score of -inf."""
     scores, out = np.ascontiguousarray(scores, np.float32), np.empty(len(scores), np.float32)
     coldness = min(max(1 / temperature, 1e-30), 1e30)
-    compiled(_weights, "void(int64, int64, int64, float64)").ctypes(scores.ctypes.data, len(scores), out.ctypes.data, coldness)
+    compiled(_weights, "void(int64, int64, int64, float64)").ctypes(
+        scores.ctypes.data, len(scores), out.ctypes.data, coldness
+    )
     return out
 
 

@@ -88,7 +88,9 @@ class _Strip:
 
     def __init__(self, builder: Any, rows: int, vectors: int, number: Any, at: Operands) -> None:
         self.builder, self.rows, self.vectors, self.number, self.at = builder, rows, vectors, number, at
-        self.sums = {(r, v): cgutils.alloca_once_value(builder, FLOATS(None)) for r in range(rows) for v in range(vectors)}
+        self.sums = {
+            (r, v): cgutils.alloca_once_value(builder, FLOATS(None)) for r in range(rows) for v in range(vectors)
+        }
 
     def emit(self, storage: str) -> None:
         builder, at = self.builder, self.at
@@ -138,9 +140,13 @@ class _Strip:
             offset = self._of_row(self._offset(a, (OFFSET, 4)), r, I32)
             for v in range(self.vectors):
                 scales = self._read(self._offset(b, (self.number, self.vectors * LANES * 4), (v, LANES * 4)), FLOATS)
-                exact = builder.sitofp(builder.sub(builder.bitcast(builder.load(self.sums[r, v]), INTS), offset), FLOATS)
+                exact = builder.sitofp(
+                    builder.sub(builder.bitcast(builder.load(self.sums[r, v]), INTS), offset), FLOATS
+                )
                 builder.store(emit_multiply_add(builder, builder.fmul(exact, scales), scale, common), self.sums[r, v])
-        self._multiply("float32", self._offset(a, (OUTLIERS, 4)), builder.add(b, self.at.b_stride), self.at.outliers, False)
+        self._multiply(
+            "float32", self._offset(a, (OUTLIERS, 4)), builder.add(b, self.at.b_stride), self.at.outliers, False
+        )
 
     def _of_row(self, address: Any, row: int, kind: Any) -> Any:
         return emit_splat(self.builder, self._read(self._offset(address, (row, self.at.a_stride)), kind))
