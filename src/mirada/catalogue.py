@@ -65,6 +65,8 @@ def is_protein(text: str) -> bool:
 
 
 def default_model(task: str, language: str | None, target: str | None = None, pictures: bool = False) -> str:
+    if pictures and task not in FOR_PICTURES:
+        raise InputError("Your own labels work only on text; a picture model gives the labels that it was trained on")
     if task == "detect" or pictures:
         return FOR_PICTURES[task]
     if task == "translate":

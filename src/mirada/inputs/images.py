@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from mirada.errors import CheckpointError, InputError, first_line
 
-SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"}
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"}
 FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM"]  # not those that Pillow hands to other programs
 MAX_SIDE, MAX_RESIZED_PIXELS = 4096, 2**26
 IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}

@@ -35,6 +35,7 @@ OTHER_NAMES = {"eng": "en", "spa": "es", "cat": "ca", "español": "es", "castell
 # A few words look like many languages, so the detector's odds are weighed by which ones our users write in.
 PRIOR = {"en": 3.0, "es": 1.0, "ca": 1.0}
 RARE, LIKE_ITS_NEIGHBOURS = 0.01, 100.0
+LIKE_ENGLISH_NEIGHBOURS = 30.0  # less, because an English-only model makes the worse mistake
 SAMPLE_CHARACTERS = 2000
 
 
@@ -53,13 +54,15 @@ def name(language: str) -> str:
 
 def detect(texts: list[str]) -> list[str]:
     """Each text's language. One that is too short to tell goes with the majority."""
-    odds = [dict(_detector().rank(_sample(text))) if text.strip() else {"en": 1.0} for text in texts]
-    votes = Counter(max(each, key=lambda k: each[k] * PRIOR.get(k, RARE)) for each in odds if len(each) > 1)
+    odds = [dict(_detector().rank(_sample(text))) if any(map(str.isalpha, text)) else {} for text in texts]
+    votes = Counter(_likeliest(each, PRIOR) for each in odds if each)
     usual = votes.most_common(1)[0][0] if votes else "en"
-    prior = PRIOR | {usual: LIKE_ITS_NEIGHBOURS}
-    if len(texts) == 1:
-        return [usual]
-    return [max(prior, key=lambda k: each.get(k, 0) * prior[k]) if len(each) > 1 else usual for each in odds]
+    prior = PRIOR | {usual: LIKE_ITS_NEIGHBOURS if usual != "en" else LIKE_ENGLISH_NEIGHBOURS}
+    return [_likeliest(each, prior) if each else usual for each in odds]
+
+
+def _likeliest(odds: dict[str, float], prior: dict[str, float]) -> str:
+    return max(odds, key=lambda language: odds[language] * prior.get(language, RARE))
 
 
 def sentences(text: str, language: str) -> list[tuple[int, int]]:

@@ -98,14 +98,14 @@ class Tokenizer:
 
     def encode(self, text: str | tuple[str, str], *, special_tokens: bool = True) -> list[int]:
         """A tuple is a pair of texts."""
-        parts = self.encode_many(list(text) if isinstance(text, tuple) and len(text) == 2 else [_checked_text(text)])
+        parts = self.encode_many(list(text) if isinstance(text, tuple) and len(text) == 2 else [checked_text(text)])
         return self.wrap(*parts).ids if special_tokens else [token for part in parts for token in part]
 
     def encode_many(self, texts: list[str]) -> list[list[int]]:
         """Without special tokens; `wrap` adds them."""
         if isinstance(texts, str) or not isinstance(texts, Iterable):
             raise InputError(f"Expected a list of texts, not {_shown(texts)}")
-        texts = [_checked_text(text) for text in texts]
+        texts = [checked_text(text) for text in texts]
         if self._marian:
             return [self._marian["source"](text) for text in texts]
         with reading(self._file):
@@ -115,14 +115,14 @@ class Tokenizer:
 
     def encode_target(self, text: str) -> list[int]:
         """As a decoder would write it, special tokens included."""
-        return self.wrap(self._marian["target"](_checked_text(text))).ids if self._marian else self.encode(text)
+        return self.wrap(self._marian["target"](checked_text(text))).ids if self._marian else self.encode(text)
 
     def split(self, text: str) -> Pieces:
         """The tokens with their places in the text, without special tokens."""
         if self._marian:
             raise InputError("A Marian tokenizer can't say where its tokens are in the text")
         with reading(self._file):
-            found = self.backend.encode(_checked_text(text), add_special_tokens=False)
+            found = self.backend.encode(checked_text(text), add_special_tokens=False)
         return Pieces(found.ids, found.offsets, cast(list[int], found.word_ids))  # only a template's tokens lack one
 
     def wrap(self, first: list[int], second: list[int] | None = None) -> Wrapped:
@@ -154,14 +154,14 @@ class Tokenizer:
         return [vocabulary.id_to_token(min(token, LARGEST_ID)) or "" for token in _checked_ids(ids)]
 
     def token_id(self, token: str) -> int | None:
-        return self.backend.token_to_id(_checked_text(token))
+        return self.backend.token_to_id(checked_text(token))
 
     def special_id(self, role: str) -> int | None:
         """`role` is a key of `special`, such as "eos_token"."""
         return self.token_id(self.special[role]) if role in self.special else None
 
 
-def _checked_text(text: Any) -> str:
+def checked_text(text: Any) -> str:
     if not isinstance(text, str):
         raise InputError(f"Expected text, not {_shown(text)}")
     try:

@@ -1,5 +1,6 @@
 """Answering a question from a text: by finding the span, or by having a generative model write it."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -7,20 +8,25 @@ from typing import Any
 import numpy as np
 
 from mirada.errors import InputError
+from mirada.inputs.tokenizer import checked_text
 from mirada.ops.cpu import select
-from mirada.tasks import rewrite
+from mirada.tasks import generate, rewrite
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.prompts import checked_top
 from mirada.tasks.reading import TEXTS_AT_ONCE, softmax, token_logits
-from mirada.tasks.results import Answer
+from mirada.tasks.results import Answer, Generation
 from mirada.tasks.words import Word, words_of
 
 WINDOW = 384  # what SQuAD models are trained on
 LONGEST_ANSWER = 30  # tokens
+T5_REQUEST = "question: {0} context: {1}"
+CHAT_REQUEST = "{1}\n\nAnswer from the text above, in a few words: {0}"
 
 
 def answer(model: Loaded, pairs: list[tuple[Any, Any]], top: int, options: Mapping[str, Any]) -> list[list[Answer]]:
     top = checked_top(top)
+    if not all(checked_text(question).strip() for question, _ in pairs):
+        raise InputError("The question is empty")
     if "span" not in model.heads:
         return _written(model, pairs, top, options)
     if options:
@@ -30,8 +36,6 @@ def answer(model: Loaded, pairs: list[tuple[Any, Any]], top: int, options: Mappi
         questions, contexts = map(list, zip(*pairs[start : start + TEXTS_AT_ONCE], strict=True))
         limit, asked = min(model.context, WINDOW), model.tokenizer.encode_many(questions)
         for ids in asked:
-            if not ids:
-                raise InputError("The question is empty")
             model.check_length(len(ids), "The question", limit * 2 // 3)
         pieces = [model.tokenizer.split(context) for context in contexts]
         texts: list[Any] = [(ids, each.ids) for ids, each in zip(asked, pieces, strict=True)]
@@ -61,24 +65,27 @@ def _best_spans(context: str, words: list[Word], logits: np.ndarray, top: int) -
 
 def _written(model: Loaded, pairs: list[tuple[Any, Any]], top: int, options: Mapping[str, Any]) -> list[list[Answer]]:
     """Each part of a long text gives an answer, scored by the geometric mean of its tokens' probabilities."""
-    form = (
-        "question: {0} context: {1}" if model.has_source else "{1}\n\nAnswer from the text above, in a few words: {0}"
-    )
+    form, defaults = T5_REQUEST if model.has_source else CHAT_REQUEST, {"max_new_tokens": 64}
     prompts, counts = [], []
     for question, context in pairs:
         parts = rewrite.parts(model, context, rewrite.room(model, form.format(question, "")))
         prompts += [form.format(question, context[start:end]) for start, end in parts]
         counts.append(len(parts))
-    written = iter(rewrite.write(model, prompts, options, {"max_new_tokens": 64}))
+    written = iter(rewrite.write(model, prompts, options, defaults))
+    averaged = generate.resolve(model, options, defaults).num_beams > 1  # a beam's score is per token already
     found = []
     for (_, context), count in zip(pairs, counts, strict=True):
-        answers = {}
-        for result in (each for _ in range(count) for best in [next(written)] for each in (best, *best.alternatives)):
-            text, start = result.text.strip(), context.find(result.text.strip().rstrip("."))
-            text = text.rstrip(".") if start >= 0 else text
-            per_token = result.score / (1 if options.get("num_beams", 1) > 1 else max(1, len(result.token_ids)))
-            if text:
-                place = (start, start + len(text)) if start >= 0 else (None, None)
-                answers[text] = Answer(text, place[0], place[1], math.exp(per_token))
-        found.append(sorted(answers.values(), key=lambda each: -each.score)[:top])
+        results = (each for best in itertools.islice(written, count) for each in (best, *best.alternatives))
+        answers: dict[str, Answer] = {}
+        for each in sorted((_located(result, context, averaged) for result in results), key=lambda each: -each.score):
+            answers.setdefault(each.text, each)
+        found.append([each for each in answers.values() if each.text][:top])
     return found
+
+
+def _located(result: Generation, context: str, averaged: bool) -> Answer:
+    score = math.exp(result.score / (1 if averaged else max(1, len(result.token_ids))))
+    quoted = result.text.strip().rstrip(".")
+    if (start := context.find(quoted)) < 0:
+        return Answer(result.text.strip(), None, None, score)
+    return Answer(quoted, start, start + len(quoted), score)

@@ -18,7 +18,7 @@ from mirada.tasks.reading import averaged, reading, sigmoid, windowed
 
 Step = Callable[[np.ndarray], np.ndarray]
 
-# [token, width] -> [width], under each one's older and newer name, in the order in which several are joined.
+# [token, width] -> [width], under each one's older and newer name, in the order in which the older flags join them.
 POOLINGS: dict[tuple[str, str], Step] = {
     ("cls_token", "cls"): lambda x: x[0],
     ("max_tokens", "max"): lambda x: x.max(0),
@@ -97,10 +97,9 @@ def _read_recipe(model: Loaded) -> Recipe:
         for module in json.loads(checkpoint.files.get("modules.json", b"[]")):
             kind, settings = module["type"].rpartition(".")[2], checkpoint.settings(f"{module['path']}/config.json")
             if kind == "Pooling":
-                named = np.ravel(settings.get("pooling_mode", [])).tolist()
-                recipe.poolings = [
-                    pool for (old, new), pool in POOLINGS.items() if settings.get(f"pooling_mode_{old}") or new in named
-                ]
+                flagged = [new for old, new in POOLINGS if settings.get(f"pooling_mode_{old}")]
+                by_name = {new: pool for (_, new), pool in POOLINGS.items()}
+                recipe.poolings = [by_name[name] for name in np.ravel(settings.get("pooling_mode", flagged)).tolist()]
                 if not recipe.poolings or (prompt and not settings.get("include_prompt", True)):
                     raise ValueError("its pooling is not one that Mirada implements")
             elif kind == "Dense":

@@ -7,6 +7,7 @@ from typing import Any
 
 from mirada.errors import InputError
 from mirada.inputs import languages
+from mirada.inputs.tokenizer import checked_text
 from mirada.tasks import chat, generate
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.results import Generation
@@ -26,7 +27,7 @@ def room(model: Loaded, instruction: str) -> int:
 
 def fitting_sentences(model: Loaded, text: str, most: int, language: str = "en") -> list[tuple[Span, int]]:
     """Sentences and their token counts. One with over `most` tokens is cut, at a clause or a word if possible."""
-    spans = languages.sentences(text, language)
+    spans = languages.sentences(checked_text(text), language)
     counts = map(len, model.tokenizer.encode_many([text[start:end] for start, end in spans]))
     return [
         piece for span, count in zip(spans, counts, strict=True) for piece in _halved(model, text, span, count, most)

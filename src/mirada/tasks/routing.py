@@ -10,7 +10,7 @@ from mirada.checkpoints import Checkpoint
 from mirada.errors import InputError
 from mirada.inputs import languages
 from mirada.runtime.placement import Placement
-from mirada.tasks.abilities import require
+from mirada.tasks.abilities import ABILITIES, require
 from mirada.tasks.loaded import Loaded
 
 # Does a task with one model, on some inputs, whose language may be known.
@@ -24,7 +24,8 @@ class Named:
         self.main, self._language = model, language
 
     def run(self, task: str, inputs: list[Any], work: Work, source: Any = None, target: Any = None) -> Any:
-        require(self.main, task, any(map(_is_picture_object, inputs[:1])) and task in catalogue.FOR_PICTURES)
+        pictures = task in catalogue.FOR_PICTURES and any(_is_picture(each, by_name=False) for each in inputs[:1])
+        require(self.main, task, pictures)
         return work(self.main, inputs, source or self._language)
 
     def __str__(self) -> str:
@@ -51,15 +52,16 @@ class Defaults:
         return self._latest or self._load(catalogue.default_model(self._task, language, target))
 
     def run(self, task: str, inputs: list[Any], work: Work, source: Any = None, target: Any = None) -> Any:
-        if not catalogue.related(task, self._task) or not inputs:
-            return Named(self.main, self._language).run(task, inputs, work, source)
-        pictures = task in catalogue.FOR_PICTURES and _is_picture(inputs[0], must=task == "detect")
         language = languages.code(source) if source else self._language
         target = languages.code(target) if target else self.target
-        known = pictures or language or task in catalogue.ONE_SPACE
-        spoken: list[Any] = [language] * len(inputs) if known else languages.detect([_text(each) for each in inputs])
-        if language is None and task in ("fill_mask", *catalogue.ONE_SPACE) and all(map(_is_protein, inputs)):
-            spoken = [catalogue.PROTEIN] * len(inputs)
+        if not catalogue.related(task, self._task) or (not inputs and task == "embed"):
+            return Named(self.main, language).run(task, inputs, work)
+        if not inputs:  # nothing says which model to load, but one that is at hand can check the options
+            return work(self._latest, [], language) if self._latest and ABILITIES[task](self._latest) else []
+        pictures = task == "detect" or (
+            task in (*catalogue.FOR_PICTURES, "zero_shot") and any(map(_is_picture, inputs))
+        )
+        spoken = [language] * len(inputs) if language or pictures else _detected(task, inputs)
         results: list[Any] = [None] * len(inputs)
         for language in dict.fromkeys(spoken):
             model = self._load(catalogue.default_model(task, language, target, pictures))
@@ -93,16 +95,20 @@ def _language_and_target(task: str, language: Any) -> tuple[str | None, str | No
     return languages.code(language), None
 
 
-def _is_picture_object(value: Any) -> bool:
-    if isinstance(value, tuple) and value:
-        return _is_picture_object(value[0])
-    return not isinstance(value, str) and _is_picture(value)
+def _detected(task: str, inputs: list[Any]) -> list[Any]:
+    if catalogue.PROTEIN in catalogue.FOR_TEXT.get(task, {}) and all(map(_is_protein, inputs)):
+        return [catalogue.PROTEIN] * len(inputs)
+    return [None] * len(inputs) if task in catalogue.ONE_SPACE else languages.detect(list(map(_text, inputs)))
 
 
-def _is_picture(value: Any, must: bool = False) -> bool:
+def _is_picture(value: Any, by_name: bool = True) -> bool:
+    """With `by_name`, a string that is the path of a picture counts too."""
+    value = value[0] if isinstance(value, tuple) and value else value
+    if isinstance(value, str) and not by_name:
+        return False
     from mirada.inputs.images import is_image
 
-    return must or is_image(value[0] if isinstance(value, tuple) and value else value)
+    return is_image(value)
 
 
 def _is_protein(value: Any) -> bool:

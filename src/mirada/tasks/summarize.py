@@ -17,9 +17,8 @@ def summarize(model: Loaded, texts: list[Any], truncate: bool, asked: Mapping[st
     options = generate.resolve(model, asked, defaults)
     # Made to write more than it was given, a model invents the rest.
     least = options.min_length if options.min_new_tokens is None else options.min_new_tokens
-    short = (
-        least if asked.get("min_length") is not None or asked.get("min_new_tokens") is not None else max(least, SHORT)
-    )
+    chosen = any(asked.get(name) is not None for name in ("min_length", "min_new_tokens"))
+    short = least if chosen else max(least, SHORT)
 
     most, plans = rewrite.room(model, prefix), []
     for text in texts:

@@ -6,7 +6,7 @@ from typing import Any
 
 from mirada.errors import InputError
 from mirada.inputs import languages
-from mirada.tasks import generate, rewrite
+from mirada.tasks import rewrite
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.results import Generation
 
@@ -17,18 +17,20 @@ THREE_LETTERS = {"en": "eng", "es": "spa", "ca": "cat", "fr": "fra", "de": "deu"
 def translate(model: Loaded, texts: list[Any], source: Any, target: Any, asked: Mapping[str, Any]) -> list[Generation]:
     source, target = (None if language is None else languages.code(language) for language in (source, target))
     source, prefix, defaults = _instruction(model, source, target)
-    generate.resolve(model, asked, defaults)
     most = min(LONGEST_SENTENCE, rewrite.room(model, prefix))
-    model.tokenizer.encode_many(
-        [text if not isinstance(text, str) else "" for text in texts]
-    )  # refuses what isn't text
-    spans = [[span for span, _ in rewrite.fitting_sentences(model, text, most, source or "en")] for text in texts]
+    spans = [_worded_sentences(model, text, most, source or "en") for text in texts]
     prompts = [prefix + text[start:end] for text, some in zip(texts, spans, strict=True) for start, end in some]
     written = iter(rewrite.write(model, prompts, asked, defaults))
     return [
         rewrite.joined([next(written) for _ in some], _gaps(text, some))
         for text, some in zip(texts, spans, strict=True)
     ]
+
+
+def _worded_sentences(model: Loaded, text: Any, most: int, language: str) -> list[rewrite.Span]:
+    """Given a number or a rule of dashes, a model makes up a sentence, so those stay as they are."""
+    spans = (span for span, _ in rewrite.fitting_sentences(model, text, most, language))
+    return [(start, end) for start, end in spans if any(map(str.isalpha, text[start:end]))]
 
 
 def known_pairs(model: Loaded) -> dict[tuple[str, str], dict[str, Any]]:
