@@ -32,6 +32,10 @@ def run(arguments: list[str]) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains at its last flush
         return PIPE_CLOSED
+    except SystemExit as error:  # how Typer passes on a closed pipe that it saw first
+        if not isinstance(error.__context__, BrokenPipeError):
+            raise
+        return PIPE_CLOSED
     except typer.TyperException as error:
         complain(" ".join(error.format_message().split()))
         return 2

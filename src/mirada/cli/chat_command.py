@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from typing import Annotated, Any, TextIO
 
-from typer import Argument
+from typer import Argument, Exit
 
 from mirada.cli.flags import DecodingFlags, InputFlags, ModelFlags, OutputFlags, flag
 from mirada.cli.output import opened, show_json
-from mirada.cli.rows import open_input, run_task, text_column, writes_table
+from mirada.cli.rows import open_input, run_task, text_column, writes_json, writes_table
 from mirada.cli.terminal import complain, show, tell
 from mirada.cli.writing_commands import writing_task
 from mirada.errors import InputError
@@ -25,13 +25,8 @@ def chat(
 ) -> None:
     """Talk with a chat model. Each line of standard input is a turn; each row of --input is a conversation."""
     options, start = decoding.options(), [{"role": "system", "content": system}] if system else []
-    if (
-        inputs.input
-        or inputs.format
-        or inputs.whole
-        or writes_table(output)
-        or options.get("num_return_sequences", 1) > 1
-    ):
+    several = options.get("num_return_sequences", 1) > 1
+    if inputs.input or inputs.format or inputs.whole or writes_table(output) or several:
 
         def call(loaded: Any, texts: list[str], **options: Any) -> Any:
             return loaded.chat([[*start, {"role": "user", "content": text}] for text in texts], **options)
@@ -39,34 +34,41 @@ def chat(
         task = writing_task(inputs, options, "reply", lambda: model.load("chat"), call, whole=False)
         return run_task(task, None if message is None else [message], inputs, output)
 
-    typed = message is None and sys.stdin.isatty()
+    typed, failed = message is None and sys.stdin is not None and sys.stdin.isatty(), False
     with opened(output) as out:
         loaded, messages = model.load("chat"), list(start)
+        loaded.chat([], **options)  # a model that can't chat says so before anything is typed
         for turn in [message] if message is not None else _typed_turns() if typed else _piped_turns(inputs):
             if message is None and turn.strip() == "/reset":
                 messages = list(start)
                 continue
             asked = [*messages, {"role": "user", "content": turn}]
             try:
-                reply = _reply(loaded.stream(asked, **options), out, output.json, typed)
+                reply = _reply(loaded.stream(asked, **options), out, writes_json(output), typed)
             except InputError as error:
-                if not typed or not messages[len(start) :]:
+                if not typed and messages == start:
                     raise
-                complain(f"{error}. Type /reset to start again.")
+                complain(f"{error}. Type /reset to start again." if messages != start else str(error))
+                failed = not typed
             else:
                 messages = [*asked, {"role": "assistant", "content": reply}]
+    if failed:  # only now, so that --out keeps the other replies
+        raise Exit(1)
 
 
 def _reply(stream: Any, out: TextIO, as_json: bool, typed: bool) -> str:
-    pieces = []
+    pieces, readers = [], [] if as_json else [out]
+    if typed and out is not sys.stdout:  # whoever types must see the reply, wherever it is saved
+        readers.append(sys.stdout)
     with suppress(KeyboardInterrupt) if typed else nullcontext():  # at a keyboard, Ctrl-C ends only the reply
         for piece in stream:
             pieces.append(piece)
-            show("" if as_json else piece, out)
+            for place in readers:
+                show(piece, place)
+    for place in readers:
+        show("\n", place)
     if as_json:
-        show_json(stream.result, out)
-    else:
-        show("\n", out)
+        show_json(stream.result or {"text": "".join(pieces), "finish_reason": "interrupted"}, out)
     return "".join(pieces)
 
 
@@ -74,10 +76,11 @@ def _typed_turns() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives input() editing and history)
     tell("Type a message. /reset starts again; /exit or Ctrl-D ends.")
-    with suppress(EOFError):
+    with suppress(EOFError, KeyboardInterrupt):
         while (turn := input("\n> " if sys.stdout.isatty() else "")).strip() != "/exit":
             if turn.strip():
                 yield turn
+    tell("")  # so that the shell's prompt starts its own line
 
 
 def _piped_turns(inputs: InputFlags) -> Iterator[str]:

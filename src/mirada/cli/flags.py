@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from mirada.errors import InputError
+
 if TYPE_CHECKING:
     from mirada.model import Model
 
@@ -31,6 +33,8 @@ class ModelFlags:
     def load(self, task: str) -> "Model":
         from mirada.model import load
 
+        if self.revision and not self.model:
+            raise InputError("--revision needs --model")
         settings = {field.name: getattr(self, field.name) for field in fields(self)}
         return load(settings.pop("model"), task=task, **settings)
 

@@ -7,6 +7,7 @@ from typer import Argument
 import mirada
 from mirada.cli.flags import ModelFlags, OutputFlags
 from mirada.cli.output import aligned, opened, show_json
+from mirada.cli.rows import writes_json
 from mirada.cli.terminal import show
 
 MOST_LISTED = 12
@@ -17,23 +18,27 @@ def info(
     model: ModelFlags,
     name: Annotated[str | None, Argument(help="The same as --model.", show_default=False)] = None,
 ) -> None:
-    """Describe a model or, without one, this machine and the default models."""
+    """Describe a model, or this machine and the default models."""
     model.model = name or model.model
     with opened(output) as out:
-        facts = model.load("generate").info() if model.model else _installation(model.language or "en")
-        if output.json:
+        facts = model.load("generate").info() if model.model else _installation(model.language)
+        if writes_json(output):
             show_json(facts, out)
         else:
             show(aligned([[key.replace("_", " "), _readable(value)] for key, value in facts.items()]) + "\n", out)
 
 
-def _installation(language: str) -> dict[str, Any]:
+def _installation(language: str | None) -> dict[str, Any]:
     import torch
 
     from mirada import catalogue, machine
     from mirada.inputs.languages import code
     from mirada.ops.cpu.compiler import cache_folder
     from mirada.ops.cpu.target import TARGET
+
+    def default(task: str) -> str:
+        unstated = None if task in catalogue.ONE_SPACE else "en"
+        return catalogue.default_model(task, code(language) if language else unstated)
 
     return {
         "mirada": mirada.__version__,
@@ -43,7 +48,8 @@ def _installation(language: str) -> dict[str, Any]:
         "threads": machine.usable_cores(),
         "free_memory": machine.size(machine.free_memory()),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",
-        **{f"{task}_model": catalogue.default_model(task, code(language)) for task in catalogue.FOR_TEXT},
+        **{f"{task}_model": default(task) for task in catalogue.FOR_TEXT},
+        **{f"{task}_model_for_pictures": name for task, name in catalogue.FOR_PICTURES.items()},
     }
 
 

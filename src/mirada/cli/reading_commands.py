@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 from typer import Argument
 
+from mirada.catalogue import FOR_PICTURES, PROTEIN
 from mirada.cli.flags import InputFlags, ModelFlags, OutputFlags, Truncate, flag
 from mirada.cli.output import aligned, plain
-from mirada.cli.rows import Task, run_task, text_column
+from mirada.cli.rows import Task, names_picture, run_task, text_column
 from mirada.cli.writing_commands import Text
 from mirada.errors import InputError
 from mirada.tables import Column, Table
@@ -24,12 +25,15 @@ def prepared(model: ModelFlags, task: str, call: Callable[..., Any]) -> Callable
 
     def prepare(table: Table | None) -> Callable[[list[tuple[str, ...]]], Any]:
         if table and table.format == "fasta" and model.model is None:
-            model.language = "protein"
-        loaded, as_path = model.load(task), table is not None and table.format == "images"
-        width = len(table.input_columns) if table else None
+            model.language = PROTEIN
+        loaded, width = model.load(task), len(table.input_columns) if table else 0
+        pictures = True if table and table.format == "images" else None if task in FOR_PICTURES else False
 
         def compute(rows: list[tuple[str, ...]]) -> Any:
-            columns = [[Path(row[n]) if as_path else row[n] for row in rows] for n in range(width or len(rows[0]))]
+            nonlocal pictures
+            if pictures is None and rows:  # the first row decides, so that one file never goes to two kinds of model
+                pictures = all(map(names_picture, rows[0]))
+            columns = [[Path(row[n]) if pictures else row[n] for row in rows] for n in range(width or len(rows[0]))]
             return call(loaded, *columns)
 
         return compute
@@ -86,7 +90,7 @@ def entities(inputs: InputFlags, output: OutputFlags, model: ModelFlags, text: T
         return aligned([[each.text, each.label, f"{each.start}-{each.end}", f"{each.score:.3f}"] for each in found])
 
     prepare = prepared(model, "entities", lambda loaded, texts: loaded.entities(texts))
-    task = Task([text_column(inputs)], prepare, ["entities", "entity_spans"], cells, lines)
+    task = Task([text_column(inputs)], prepare, ["entities", "entity_spans"], cells, lines, brief=True)
     run_task(task, None if text is None else [text], inputs, output)
 
 
@@ -132,11 +136,14 @@ def fill_mask(
     """Suggest words, or amino acids, for each <mask> or [MASK]."""
 
     def cells(masks: Any) -> list[Any]:
-        candidates = [{label: round(score, DIGITS) for label, score in reversed(ranked)} for ranked in masks]
-        return ["; ".join(ranked[0].label for ranked in masks), [dict(reversed(each.items())) for each in candidates]]
+        candidates = [[{"label": label, "score": round(score, DIGITS)} for label, score in ranked] for ranked in masks]
+        return ["; ".join(ranked[0].label for ranked in masks), candidates]
+
+    def lines(masks: Any) -> str:
+        return "\n\n".join(map(_ranking, masks))
 
     prepare = prepared(model, "fill_mask", lambda loaded, texts: loaded.fill_mask(texts, top))
-    task = Task([text_column(inputs)], prepare, ["fill", "candidates"], cells, lambda m: "\n\n".join(map(_ranking, m)))
+    task = Task([text_column(inputs)], prepare, ["fill", "candidates"], cells, lines, brief=True)
     run_task(task, None if text is None else [text], inputs, output)
 
 

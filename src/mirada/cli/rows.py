@@ -1,23 +1,25 @@
 """Running a task over its input: the command's arguments, or the rows of a file, a batch at a time."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import typer
 
 from mirada.cli.flags import InputFlags, OutputFlags
 from mirada.cli.output import opened, show_json
-from mirada.cli.terminal import complain, show
+from mirada.cli.terminal import complain, show, tell
 from mirada.errors import InputError
 from mirada.tables import Column, Row, Table, read_table, write_table
+from mirada.tables.formats import IMAGE_SUFFIXES, input_format, output_format
 
 TEXT_NAMES = ("text", "texto", "sentence", "frase", "review", "comment", "comentario", "comentari", "prompt")
 USUAL_NAMES = (*TEXT_NAMES, "sequence", "image")
-TABLE_ENDINGS = (".csv", ".tsv", ".xlsx", ".jsonl", ".ndjson", ".npy")
 BATCH_SECONDS, LARGEST_BATCH, BATCH_CHARACTERS = 2.0, 1024, 2**22
 
 
@@ -30,6 +32,7 @@ class Task:
     text: Callable[[Any], str]  # a result for a person to read
     whole: bool = False  # whether plain text is one input unless the user says otherwise
     first_batch: int = 64
+    brief: bool = False  # whether lines of plain text get only the first column, the rest being details
     rearrange: Callable[[Any], Any] | None = None  # takes and gives pairs of a row and its result
 
 
@@ -38,9 +41,12 @@ def text_column(inputs: InputFlags, *more: str) -> Column:
 
 
 def run_task(task: Task, given: Sequence[str] | None, inputs: InputFlags, output: OutputFlags) -> None:
+    if output.json and output_format(output.out, None, "text") not in ("text", "json", "jsonl"):
+        raise InputError(f"--json can't go into {output.out}; leave it out, or name a .jsonl file")
     if given is not None and inputs.input is not None:
         raise InputError("Give the input as an argument or with --input, not both")
     if given is not None:
+        note_forgotten_input(given)
         return _run_one(task, tuple(given), output)
     with open_input(task.wanted, inputs, task.whole) as table:
         if table.whole:
@@ -53,8 +59,6 @@ def run_task(task: Task, given: Sequence[str] | None, inputs: InputFlags, output
 
 @contextmanager
 def open_input(wanted: Sequence[Column], inputs: InputFlags, whole: bool = False) -> Iterator[Table]:
-    from mirada.tables.formats import input_format
-
     source = None if str(inputs.input) == "-" else inputs.input
     if inputs.input is None and (sys.stdin is None or sys.stdin.isatty()):
         raise InputError("There is no input: give it as an argument, with --input, or through a pipe")
@@ -65,7 +69,26 @@ def open_input(wanted: Sequence[Column], inputs: InputFlags, whole: bool = False
 
 
 def writes_table(output: OutputFlags) -> bool:
-    return output.out is not None and output.out.suffix.lower() in TABLE_ENDINGS and not output.json
+    return not output.json and output_format(output.out, None, "text") not in ("text", "json")
+
+
+def writes_json(output: OutputFlags) -> bool:
+    return output.json or output_format(output.out, None, "text") == "json"
+
+
+def names_picture(text: str) -> bool:
+    """One that is missing counts too, if it can't be a sentence: its name must not be read as a text."""
+    return text.lower().endswith(IMAGE_SUFFIXES) and (len(text.split()) == 1 or _is_file(text))
+
+
+def note_forgotten_input(texts: Sequence[str]) -> None:
+    for text in texts:
+        if Path(text).suffix and not names_picture(text) and _is_file(text):
+            tell(f"Taking {text!r} as the text itself; to read that file, use --input.")
+
+
+def _is_file(text: str) -> bool:
+    return os.path.isfile(text)  # noqa: PTH113 (Path raises if the text is long)
 
 
 def _run_one(task: Task, given: tuple[str, ...], output: OutputFlags) -> None:
@@ -76,7 +99,7 @@ def _run_one(task: Task, given: tuple[str, ...], output: OutputFlags) -> None:
         return
     with opened(output) as out:
         result = task.prepare(None)([given])[0]
-        if output.json or (output.out and output.out.suffix.lower() == ".json"):
+        if writes_json(output):
             show_json(result, out)
         elif text := task.text(result):
             show(text + "\n", out)
@@ -84,9 +107,12 @@ def _run_one(task: Task, given: tuple[str, ...], output: OutputFlags) -> None:
 
 def _run_rows(task: Task, table: Table, output: OutputFlags) -> int:
     """Returns how many rows failed."""
-    format, failed = "jsonl" if output.json else None, 0
+    format, failed = "jsonl" if output.json and output_format(output.out, None, "text") == "text" else None, 0
     if task.rearrange and table.format == "text" and not (output.json or output.out):
         format = "tsv"  # out of order, results mean nothing without their lines
+    added = (
+        task.columns[:1] if task.brief and output_format(output.out, format, table.format) == "text" else task.columns
+    )
 
     def results(compute: Callable[[list[Any]], Any], after_batch: Callable[[int], None]) -> Iterator[tuple[Row, Any]]:
         nonlocal failed
@@ -101,7 +127,7 @@ def _run_rows(task: Task, table: Table, output: OutputFlags) -> int:
             writer.flush()
             after_batch(len(rows))
 
-    with write_table(output.out, like=table, added=task.columns, format=format, overwrite=output.overwrite) as writer:
+    with write_table(output.out, like=table, added=added, format=format, overwrite=output.overwrite) as writer:
         compute = task.prepare(table)
         with progress_bar(table, output) as advance:
             for row, result in (task.rearrange or iter)(results(compute, advance)):

@@ -1,14 +1,9 @@
 """Printing users' and models' text so that a terminal shows it, and does not obey it."""
 
-import re
 import sys
 from typing import TextIO
 
-CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def harmless(text: str) -> str:
-    return CONTROLS.sub(lambda found: found.group().encode("unicode_escape").decode(), text.replace("\r\n", "\n"))
+from mirada.tables.controls import harmless
 
 
 def show(text: str, to: TextIO) -> None:

@@ -7,7 +7,7 @@ from typer import Argument
 
 from mirada.cli.flags import DecodingFlags, InputFlags, ModelFlags, OutputFlags, Truncate, flag
 from mirada.cli.output import opened
-from mirada.cli.rows import Task, open_input, run_task, text_column, writes_table
+from mirada.cli.rows import Task, note_forgotten_input, open_input, run_task, text_column, writes_json, writes_table
 from mirada.cli.terminal import show
 
 Text = Annotated[str | None, Argument(help="[default: --input, or standard input]", show_default=False)]
@@ -48,9 +48,10 @@ def generate(
             # The line break that ends a file or an echo is not part of the prompt.
             prompt, inputs = next((row.inputs[0] for row in table), "").removesuffix("\n"), InputFlags()
     several = options.get("num_return_sequences", 1) > 1
-    if prompt is None or inputs.input or several or output.json or writes_table(output):
+    if prompt is None or inputs.input or several or writes_json(output) or writes_table(output):
         task = writing_task(inputs, options, "generated", lambda: model.load("generate"), _generate, whole=False)
         return run_task(task, None if prompt is None else [prompt], inputs, output)
+    note_forgotten_input([prompt])
     with opened(output) as out:
         stream = model.load("generate").stream(prompt, **options)
         show(stream.lead if out.isatty() else "", out)  # a person wants to read on from the prompt
@@ -70,7 +71,9 @@ def translate(
     decoding: DecodingFlags,
     text: Text = None,
     source: Annotated[str | None, flag("--source", "--from", help="The text's language.  [default: detected]")] = None,
-    target: Annotated[str | None, flag("--target", "--to", help="The language wanted.  [default: en]")] = None,
+    target: Annotated[
+        str | None, flag("--target", "--to", help="The language wanted.  [default: en, or the model's own]")
+    ] = None,
 ) -> None:
     """Translate every sentence, keeping line breaks."""
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mirada.tables.controls import harmless
+
 
 @dataclass(frozen=True)
 class Column:
@@ -51,4 +53,4 @@ class Table:
 
 def tell(message: str) -> None:
     """Something that was decided for the user, who should know of it."""
-    print(message, file=sys.stderr)
+    print(harmless(message), file=sys.stderr)

@@ -14,6 +14,7 @@ from mirada.errors import InputError, first_line
 from mirada.storage import check_target, staged
 from mirada.tables import encoders
 from mirada.tables.columns import unique
+from mirada.tables.controls import harmless
 from mirada.tables.formats import output_format
 from mirada.tables.rows import Dialect, Row, Table, tell
 
@@ -22,7 +23,7 @@ class Writer:
     def __init__(self, stream: BinaryIO, encoder: encoders.Encoder, like: Table | None, added: Sequence[str]) -> None:
         self._stream, self._encoder, self._added = stream, encoder, list(added)
         self._done = (0, 0)  # rows and bytes, set together so that an interruption can't part them
-        self._started = False
+        self._started, self._on_terminal = False, stream.isatty()
         if like is not None:
             self._start(like.columns)
 
@@ -44,7 +45,7 @@ class Writer:
             self._started = True
 
     def _append(self, data: bytes, rows: int = 0) -> None:
-        sent = 0
+        data, sent = harmless(data.decode()).encode() if self._on_terminal else data, 0
         while sent < len(data):
             sent += self._stream.write(data[sent:])
         self._done = (self._done[0] + rows, self._done[1] + len(data))
