@@ -11,6 +11,7 @@ from mirada.cli import writing_commands as writing
 from mirada.cli.chat_command import chat
 from mirada.cli.detect_command import detect
 from mirada.cli.embed_command import embed
+from mirada.cli.evaluate_command import evaluate
 from mirada.cli.flags import expanded
 from mirada.cli.info_command import info
 
@@ -28,6 +29,7 @@ COMMANDS: list[Callable[..., Any]] = [
     reading.next_sentence,
     reading.perplexity,
     detect,
+    evaluate,
     info,
 ]
 

@@ -1,0 +1,38 @@
+"""What every labelled file is read into."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mirada.errors import InputError
+
+
+class Span(NamedTuple):
+    """An entity, as the words from `start` up to but not including `end`."""
+
+    start: int
+    end: int
+    label: str
+
+
+class Example(NamedTuple):
+    place: str  # for messages, as in "dev.tsv, line 7"
+    input: Any  # a text, a pair of texts, a picture's path, or a sentence's words
+    gold: Any  # a label, a score, a list of accepted answers, a translation, or a list of spans
+
+    def error(self, cause: str) -> InputError:
+        return InputError(f"{self.place}: {cause}")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a file's name and header don't say. Columns are given by name, or by number from 1."""
+
+    column: str | None = None
+    second_column: str | None = None
+    label_column: str | None = None
+    reference: str | Path | None = None  # translations, line by line beside a text file
+    format: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    header: bool = True

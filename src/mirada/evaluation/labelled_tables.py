@@ -1,0 +1,93 @@
+"""Tables with one or two columns of input and one of right answers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from mirada.errors import InputError
+from mirada.evaluation.examples import Example, Layout
+from mirada.tables import Column, Row, Table, read_table
+from mirada.tables.cells import as_input, is_blank, is_number
+from mirada.tables.columns import find_name
+from mirada.tables.formats import input_format
+
+TEXT = ("text", "texto", "sentence", "frase", "review", "comment", "comentario", "comentari", "sequence")
+FIRST = ("sentence1", "text1", "premise", "question1", "sentence_a")
+SECOND = ("sentence2", "text2", "hypothesis", "question2", "sentence_b")
+LABEL = ("label", "gold_label", "etiqueta", "class", "clase", "classe", "category", "sentiment", "target")
+
+# For each task, the role and the usual names of --column, --second-column and --label-column.
+Role = tuple[str, tuple[str, ...]]
+ROLES: dict[str, tuple[Role, Role | None, Role | None]] = {
+    "classify": (("text", FIRST + TEXT), ("second text", SECOND), ("label", LABEL)),
+    "similarity": (
+        ("first text", (*FIRST, "a")),
+        ("second text", (*SECOND, "b")),
+        ("score", ("score", "similarity", "similarity_score", "relatedness_score", "label")),
+    ),
+    "answer": (
+        ("context", ("context", "contexto", *TEXT)),
+        ("question", ("question", "pregunta")),
+        ("answer", ("answers", "answer", "respuesta", "resposta")),
+    ),
+    "translate": (("source", ("source", "src", *TEXT)), None, ("reference", ("reference", "target", "translation"))),
+    "perplexity": (("text", TEXT), None, None),
+}
+FLAGS = ("--column", "--second-column", "--label-column")
+
+
+def read_labelled(task: str, path: Path, layout: Layout) -> Iterator[Example]:
+    """The gold value is the cell as the file has it."""
+    choices = (layout.column, layout.second_column, layout.label_column)
+    roles = list(ROLES[task])
+    first_row = _first_row(path, layout)
+    header = layout.header and not (task in ("classify", "similarity") and _is_data(first_row))
+    optional_pair = task == "classify" and layout.second_column is None and (header or len(first_row) != 3)
+    if optional_pair:
+        roles[1] = None
+    wanted: list[Column] = []
+    for role, chosen, flag in zip(roles, choices, FLAGS, strict=True):
+        if role:
+            by_position = None if header else str(len(wanted) + 1)
+            wanted.append(Column(role[0], chosen or by_position, role[1], flag))
+        elif chosen:
+            raise InputError(f"{flag} means nothing for {task}")
+
+    with _opened(path, layout, wanted, header) as table:
+        columns = list(table.input_columns)
+        if len(set(columns)) < len(columns):
+            raise InputError(f"{path}: one column can't have two roles; set {' and '.join(c.flag for c in wanted)}")
+        if optional_pair and find_name(columns[0], FIRST):
+            columns[1:1] = [found for name in SECOND if (found := find_name(name, table.columns))][:1]
+        for row in table:
+            if row.problem or not all(map(is_blank, row.cells.values())):
+                yield _example(path, row, columns, has_gold=roles[2] is not None)
+
+
+def _example(path: Path, row: Row, columns: list[str], has_gold: bool) -> Example:
+    place = f"{path}, line {row.line}"
+    if row.problem:
+        raise InputError(f"{place}: {row.problem}")
+    if empty := [column for column in columns if is_blank(row.cells.get(column))]:
+        raise InputError(f"{place}: the column {empty[0]!r} is empty")
+    texts = tuple(as_input(row.cells[column]) for column in (columns[:-1] if has_gold else columns))
+    return Example(place, texts if len(texts) > 1 else texts[0], row.cells[columns[-1]] if has_gold else None)
+
+
+def _opened(path: Path, layout: Layout, wanted: Sequence[Column], header: bool) -> AbstractContextManager[Table]:
+    options: dict[str, Any] = {"format": layout.format, "encoding": layout.encoding, "sheet": layout.sheet}
+    return read_table(path, wanted=wanted, header=header, **options)
+
+
+def _first_row(path: Path, layout: Layout) -> list[Any]:
+    if input_format(path, layout.format) not in ("csv", "tsv", "xlsx") or not path.is_file():
+        return []  # it has no header, or can be read only once
+    with _opened(path, layout, [], header=False) as table:
+        rows = ([cell for cell in row.cells.values() if not is_blank(cell)] for row in table)
+        return next(filter(None, rows), [])
+
+
+def _is_data(cells: list[Any]) -> bool:
+    """One or two texts and then a number, as in STS-B, are no header."""
+    return len(cells) in (2, 3) and is_number(cells[-1]) and not any(map(is_number, cells[:-1]))

@@ -1,0 +1,84 @@
+"""Scores from right answers and predictions. All but perplexity are out of 100, as papers give them."""
+
+import math
+import re
+import string
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from mirada.errors import InputError
+from mirada.evaluation.examples import Span
+
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def classification(gold: Sequence[Any], predicted: Sequence[Any]) -> dict[str, float]:
+    """Macro F1 is the mean over the labels that occur on either side."""
+    from sklearn.metrics import accuracy_score, f1_score
+
+    return {
+        "accuracy": 100 * float(accuracy_score(gold, predicted)),
+        "macro_f1": 100 * float(f1_score(gold, predicted, average="macro", zero_division=0)),
+    }
+
+
+def entity_f1(gold: Sequence[Iterable[Span]], predicted: Sequence[Iterable[Span]]) -> dict[str, Any]:
+    """As in CoNLL, an entity is right only if its words and its label all are."""
+    wanted, found = ({(n, span) for n, spans in enumerate(side) for span in spans} for side in (gold, predicted))
+    right, in_gold, in_found = (Counter(span.label for _, span in side) for side in (wanted & found, wanted, found))
+    return {
+        "f1": _percent(2 * right.total(), len(wanted) + len(found)),
+        "precision": _percent(right.total(), len(found)),
+        "recall": _percent(right.total(), len(wanted)),
+        "f1_by_label": {label: _percent(2 * right[label], n) for label, n in sorted((in_gold + in_found).items())},
+    }
+
+
+def squad(gold: Sequence[Sequence[str]], predicted: Sequence[str]) -> dict[str, float]:
+    """SQuAD 1.1's definitions. Each question counts its best match among the accepted answers."""
+    exact = overlap = 0.0
+    for answers, answer in zip(gold, predicted, strict=True):
+        accepted, words = [_answer_words(each) for each in answers], _answer_words(answer)
+        exact += words in accepted
+        shared = ((Counter(each) & Counter(words)).total() for each in accepted)
+        overlap += max(_percent(2 * n, len(each) + len(words)) for n, each in zip(shared, accepted, strict=True))
+    return {"exact_match": _percent(exact, len(gold)), "f1": overlap / len(gold)}
+
+
+def correlation(gold: Sequence[float], predicted: Sequence[float]) -> dict[str, float]:
+    from scipy.stats import pearsonr, spearmanr
+
+    for side, values in (("right", gold), ("predicted", predicted)):
+        if len(set(values)) < 2:
+            raise InputError(f"A correlation needs at least two different scores, and the {side} ones are all equal")
+    return {
+        "spearman": 100 * float(spearmanr(gold, predicted)[0]),
+        "pearson": 100 * float(pearsonr(gold, predicted)[0]),
+    }
+
+
+def translation(gold: Sequence[str], predicted: Sequence[str], language: str | None = None) -> dict[str, Any]:
+    from sacrebleu.metrics import BLEU, CHRF
+
+    # sacreBLEU's own choices for Japanese and Korean need MeCab.
+    bleu = BLEU(tokenize={"zh": "zh", "ja": "char", "ko": "char"}.get(language or "", "13a"))
+    return {
+        "bleu": bleu.corpus_score(predicted, [gold]).score,
+        "chrf": CHRF().corpus_score(predicted, [gold]).score,
+        "bleu_signature": str(bleu.get_signature()),
+    }
+
+
+def pooled_perplexity(perplexities: Sequence[float], tokens: Sequence[int]) -> dict[str, float]:
+    """Of several texts together, so that each scored token counts the same."""
+    loss = sum(math.log(perplexity) * count for perplexity, count in zip(perplexities, tokens, strict=True))
+    return {"perplexity": math.exp(loss / sum(tokens)), "tokens": sum(tokens)}
+
+
+def _answer_words(text: str) -> list[str]:
+    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def _percent(part: float, whole: float) -> float:
+    return 100 * part / whole if whole else 0.0

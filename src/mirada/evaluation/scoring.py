@@ -1,0 +1,161 @@
+"""Running a model over examples, and scoring what it gives."""
+
+import itertools
+import os
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from statistics import mode
+from typing import TYPE_CHECKING, Any
+
+from mirada import catalogue
+from mirada.errors import InputError
+from mirada.evaluation import metrics
+from mirada.evaluation.examples import Example, Layout, Span
+from mirada.evaluation.labels import gold_classes, gold_entities
+from mirada.evaluation.reading import read_examples
+from mirada.inputs import languages
+
+if TYPE_CHECKING:
+    from mirada.model import Model
+
+Progress = Callable[[int], None]
+BATCH = 128  # large enough to keep the kernels busy, and small enough for a progress bar to move
+LANGUAGE_SAMPLE = 50
+
+
+def evaluate(
+    model: "Model",
+    task: str,
+    path: str | os.PathLike[str],
+    *,
+    limit: int | None = None,
+    rename: Mapping[str, str] | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """The model's scores on a labelled file. `options` are `Layout`'s fields, and those of the task's own method."""
+    layout = Layout(**{field.name: options.pop(field.name) for field in fields(Layout) if field.name in options})
+    return score(model, task, read_examples(task, path, layout, limit), rename=rename, progress=progress, **options)
+
+
+def score(
+    model: "Model",
+    task: str,
+    examples: Sequence[Example],
+    *,
+    rename: Mapping[str, str] | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """`rename` maps the file's labels to the model's. `progress` is told how many examples each batch finished."""
+    if rename and task not in ("classify", "entities"):
+        raise InputError(f"There are no labels to rename in {task}")
+    scores = SCORERS[task](_Run(model, examples, rename or {}, progress or (lambda _: None), options))
+    return {"task": task, "model": model.info()["name"], "examples": len(examples), **scores}
+
+
+def default_model(task: str, examples: Sequence[Example], language: str | None, target: str | None = None) -> str:
+    """One for the whole file, by its main language: a score that mixed several models would describe none."""
+    if isinstance(examples[0].input, Path):
+        return catalogue.default_model(task, None, pictures=True)
+    if language is None:
+        inputs = [example.input for example in examples[:LANGUAGE_SAMPLE]]
+        language = mode(languages.detect([each if isinstance(each, str) else " ".join(each) for each in inputs]))
+    return catalogue.default_model(task, languages.code(language), target and languages.code(target))
+
+
+@dataclass
+class _Run:
+    model: "Model"
+    examples: Sequence[Example]
+    rename: Mapping[str, str]
+    progress: Progress
+    options: dict[str, Any]
+
+    @property
+    def gold(self) -> list[Any]:
+        return [example.gold for example in self.examples]
+
+    def predict(self, call: Callable[[list[Any]], Any]) -> list[Any]:
+        results: list[Any] = []
+        for start in range(0, len(self.examples), BATCH):
+            batch = self.examples[start : start + BATCH]
+            results += _blaming_the_example(call, batch)
+            self.progress(len(batch))
+        return results
+
+    def labels(self, call: Callable[[list[Any]], Any]) -> list[str]:
+        """One example goes first: it makes a default model load, and one without the right head say so."""
+        _blaming_the_example(call, self.examples[:1])
+        return self.model.info()["labels"]
+
+
+def _blaming_the_example(call: Callable[[list[Any]], Any], batch: Sequence[Example]) -> list[Any]:
+    try:
+        return list(call([example.input for example in batch]))
+    except InputError as error:
+        call([])  # if this fails too, the fault is in the options or the model
+        if len(batch) == 1:
+            raise batch[0].error(str(error)) from None
+        middle = len(batch) // 2
+        return _blaming_the_example(call, batch[:middle]) + _blaming_the_example(call, batch[middle:])
+
+
+def _classify(run: _Run) -> dict[str, Any]:
+    def best(inputs: list[Any]) -> list[str]:
+        return [ranked[0].label for ranked in run.model.classify(inputs, **run.options)]
+
+    own, asked = run.labels(best), run.options.get("labels")
+    labels = [name.strip() for name in asked.split(",")] if isinstance(asked, str) else list(asked or own)
+    if len(labels) < 2:
+        raise InputError("With one label there is nothing to get wrong; for a model that gives a score, try similarity")
+    return metrics.classification(gold_classes(run.examples, labels, run.rename), run.predict(best))
+
+
+def _entities(run: _Run) -> dict[str, Any]:
+    def spans(sentences: list[list[str]]) -> list[list[Span]]:
+        found = run.model.entities([" ".join(words) for words in sentences], **run.options)
+        return [_word_spans(words, entities) for words, entities in zip(sentences, found, strict=True)]
+
+    return metrics.entity_f1(gold_entities(run.examples, run.labels(spans), run.rename), run.predict(spans))
+
+
+def _word_spans(words: list[str], entities: list[Any]) -> list[Span]:
+    """An entity takes in every word that it touches, since the file's words may be coarser than the model's."""
+    starts = [0, *itertools.accumulate(len(word) + 1 for word in words[:-1])]
+    return [Span(bisect_right(starts, each.start) - 1, bisect_left(starts, each.end), each.label) for each in entities]
+
+
+def _answer(run: _Run) -> dict[str, Any]:
+    found = run.predict(lambda pairs: run.model.answer(*_sides(pairs), **run.options))
+    return metrics.squad(run.gold, [answers[0].text if answers else "" for answers in found])
+
+
+def _similarity(run: _Run) -> dict[str, Any]:
+    return metrics.correlation(run.gold, run.predict(lambda pairs: run.model.similarity(*_sides(pairs), **run.options)))
+
+
+def _translate(run: _Run) -> dict[str, Any]:
+    found, target = run.predict(lambda texts: run.model.translate(texts, **run.options)), run.options.get("target")
+    return metrics.translation(run.gold, [each.text for each in found], target and languages.code(target))
+
+
+def _perplexity(run: _Run) -> dict[str, Any]:
+    found = run.predict(lambda texts: run.model.perplexity(texts, **run.options))
+    return metrics.pooled_perplexity(found, [len(run.model.tokenizer.encode(each.input)) - 1 for each in run.examples])
+
+
+def _sides(pairs: list[tuple[str, str]]) -> tuple[list[str], list[str]]:
+    return [first for first, _ in pairs], [second for _, second in pairs]
+
+
+SCORERS: dict[str, Callable[[_Run], dict[str, Any]]] = {
+    "classify": _classify,
+    "entities": _entities,
+    "answer": _answer,
+    "similarity": _similarity,
+    "translate": _translate,
+    "perplexity": _perplexity,
+}

@@ -1,0 +1,75 @@
+"""SQuAD's JSON: articles, their paragraphs, and the questions about each."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mirada.errors import InputError, first_line
+from mirada.evaluation.examples import Example
+from mirada.tables.cells import as_input
+from mirada.tables.rows import tell
+from mirada.tables.source import open_source
+
+
+def squad_document(path: Path, encoding: str | None) -> dict[str, Any] | None:
+    """None if the file holds rows instead: an array, or an object on each line."""
+    with open_source(path, encoding) as source:
+        text = "".join(piece for _, piece in source.pieces()).replace("\r\n", "\n").replace("\r", "\n")
+    if not text.lstrip().startswith("{"):
+        return None
+    try:
+        document, end = json.JSONDecoder().raw_decode(text, len(text) - len(text.lstrip()))
+        if "data" in document and text[end:].strip():
+            raise json.JSONDecodeError("Extra data", text, len(text) - len(text[end:].lstrip()))
+    except json.JSONDecodeError as error:
+        raise source.error(error.lineno, f"it is not valid JSON ({error.msg.removesuffix(' at')})") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({first_line(error)})") from None
+    return document if "data" in document or "\n" in text[:end].strip() else None
+
+
+def read_squad(path: Path, document: dict[str, Any]) -> Iterator[Example]:
+    """The file is often one line, so a place in it is given by its keys."""
+    unanswerable = 0
+    for in_article, article in _items(document, "data", f"{path}, "):
+        for in_paragraph, paragraph in _items(article, "paragraphs", f"{in_article}."):
+            context = _text(paragraph, "context", in_paragraph)
+            for place, asked in _items(paragraph, "qas", f"{in_paragraph}."):
+                question = _text(asked, "question", place)
+                answers = [_text(answer, "text", at) for at, answer in _items(asked, "answers", f"{place}.")]
+                if answers:
+                    yield Example(place, (question, context), answers)
+                elif asked.get("is_impossible"):
+                    unanswerable += 1
+                else:
+                    raise InputError(f"{place}: the question has no answers, and isn't marked is_impossible")
+    if unanswerable:
+        tell(f"{path}: questions with no answer are left out ({unanswerable:,}).")
+
+
+def answers_in(cell: Any) -> list[str]:
+    """A table's cell holds one answer, a list of them, or {"text": [...]} as the Hub's datasets do."""
+    if isinstance(cell, str) and cell.lstrip().startswith(('["', '[{"', '{"', "[]")):
+        try:
+            cell = json.loads(cell)
+        except (ValueError, RecursionError):
+            return [as_input(cell)]
+    if isinstance(cell, dict):
+        return answers_in(cell.get("text"))
+    if isinstance(cell, list):
+        return [answer for each in cell for answer in answers_in(each)]
+    return [text] if (text := as_input(cell)) else []
+
+
+def _items(parent: Any, key: str, prefix: str) -> Iterator[tuple[str, Any]]:
+    if not isinstance(parent, dict) or not isinstance(parent.get(key), list):
+        raise InputError(f"{prefix}{key}: SQuAD's format has a list here")
+    return ((f"{prefix}{key}[{index}]", item) for index, item in enumerate(parent[key]))
+
+
+def _text(parent: Any, key: str, place: str) -> str:
+    value = parent.get(key) if isinstance(parent, dict) else None
+    if type(value) not in (str, int, float) or not (text := as_input(value)):
+        raise InputError(f"{place}: {key!r} is missing, empty or not text")
+    return text
