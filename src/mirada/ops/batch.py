@@ -17,6 +17,8 @@ class Context:
 
     def newest(self, lengths: list[int]) -> np.ndarray:
         """The slot of each row of the batch."""
+        if max(lengths) == 1:
+            return np.array([slots.item(-1) for slots in self.slots], np.int64)
         return np.concatenate([slots[len(slots) - n :] for slots, n in zip(self.slots, lengths, strict=True)])
 
 
@@ -40,6 +42,8 @@ class Batch:
 
     @cached_property
     def positions(self) -> np.ndarray:
+        if self.rows == len(self.lengths):
+            return np.array(self.starts, np.int64)
         return np.concatenate([np.arange(start, start + n) for start, n in zip(self.starts, self.lengths, strict=True)])
 
     @cached_property

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mirada.machine import require_memory
 from mirada.ops.interface import Heads
+from mirada.ops.slabs import Slabs
 
 RESERVE = 16  # slots that a sequence takes at a time, so that its tokens stay neighbours in memory
 KEPT_WHEN_IDLE = 128 * 2**20  # bytes; fresh memory costs page faults, so a small pool outlives its sequences
@@ -21,9 +22,10 @@ NO_SLOTS = np.empty(0, np.int64)
 class Cache:
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.version = 0  # changes whenever the storage is about to move
+        self.version = object()  # a new one whenever the storage is about to move
         self._references = np.zeros(0, np.int32)
         self._layers: dict[Hashable, Tensor] = {}
+        self._slabs = Slabs(16 * 2**20)
 
     @property
     def slots_in_use(self) -> int:
@@ -35,7 +37,12 @@ class Cache:
         """One layer's memory, [kv head, slot, key or value, size], large enough for every slot handed out."""
         old = self._layers.get(layer)
         if old is None or old.shape[1] < len(self._references) or old.dtype != dtype:
-            new = torch.empty(heads.kv_count, len(self._references), 2, heads.size, dtype=dtype, device=device)
+            shape = (heads.kv_count, len(self._references), 2, heads.size)
+            new = (
+                self._slabs.take(shape, dtype)
+                if str(device) == "cpu"
+                else torch.empty(shape, dtype=dtype, device=device)
+            )
             if old is not None:
                 new.narrow(1, 0, old.shape[1]).copy_(old)
             self._layers[layer] = old = new
@@ -60,14 +67,14 @@ class Cache:
             self._references[slots] -= 1
             if not self._references.any() and self._bytes() > KEPT_WHEN_IDLE:
                 self._references, self._layers = np.zeros(0, np.int32), {}
-                self.version += 1
+                self.version = object()
 
     def _grow(self, slots: int) -> None:
         if self._layers and next(iter(self._layers.values())).is_cpu:
             needed = self._bytes() * slots // max(1, len(self._references))
             require_memory(needed, "A longer key-value cache", "use shorter texts, or fewer beams or samples")
         self._references = np.concatenate([self._references, np.zeros(slots, np.int32)])
-        self.version += 1
+        self.version = object()
 
     def _bytes(self) -> int:
         return sum(storage.nbytes for storage in self._layers.values())

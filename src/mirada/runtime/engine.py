@@ -15,11 +15,11 @@ from mirada.decoding import Feed, Speculation
 from mirada.errors import InputError, ResourceError
 from mirada.machine import free_memory, require_memory
 from mirada.ops.batch import Batch, Context
-from mirada.ops.cache import Cache, CachedSequence
+from mirada.ops.cache import NO_SLOTS, Cache, CachedSequence
 from mirada.runtime.backends import Forward, Kernels, Plain, Reload
 from mirada.runtime.graphs import Graphs
 from mirada.runtime.placement import Placement
-from mirada.runtime.state import State
+from mirada.runtime.state import Source, State
 
 CHUNK_ROWS = 768  # tokens in one pass: bounds the activations' memory, and how long Ctrl-C can take
 STEPS_BEFORE_DRAFTING, TOKENS_TO_REPAY_A_DRAFT = 4, 48
@@ -152,7 +152,9 @@ class Engine:
 
     def start(self, source: np.ndarray | None = None) -> State:
         """An empty sequence. An encoder-decoder reads `source` with the first step."""
-        return State(CachedSequence(self.cache), CachedSequence(self.memory_cache), source)
+        return State(
+            CachedSequence(self.cache), None if source is None else Source(source, CachedSequence(self.memory_cache))
+        )
 
     def resume(self, prompt: np.ndarray) -> State:
         """A sequence that already holds as much of `prompt`, short of its last token, as the kept one does."""
@@ -175,27 +177,33 @@ class Engine:
 
     def step(self, feeds: list[Feed], draft: bool = False) -> np.ndarray:
         """Append each feed's tokens to its sequence, and return the wanted logits of all, in order."""
-        if any(feed.state.length + len(feed.tokens) > self.context for feed in feeds):
-            raise InputError(f"A sequence is longer than the model's limit of {self.context:,} tokens")
-        self._read_sources([feed.state for feed in feeds if feed.state.source is not None])
-        logits = [self._decode(chunk, draft) for chunk in _chunks(feeds)]
-        return logits[0] if len(logits) == 1 else np.concatenate(logits)
+        rows, unread = 0, {}
+        for state, tokens, _ in feeds:
+            if state.length + len(tokens) > self.context:
+                raise InputError(f"A sequence is longer than the model's limit of {self.context:,} tokens")
+            if state.source and state.source.ids is not None:
+                unread[state.source] = None
+            rows += len(tokens)
+        for group in _groups(unread, lambda source: len(source.ids)) if unread else ():
+            memory = self._remember([source.cached for source in group], [(source.ids,) for source in group])
+            for source, slots in zip(group, memory.slots, strict=True):
+                source.ids, source.slots = None, slots
+        if rows <= CHUNK_ROWS:
+            return self._decode(feeds, draft)
+        return np.concatenate([self._decode(chunk, draft) for chunk in _chunks(feeds)])
 
     def _decode(self, feeds: list[Feed], draft: bool) -> np.ndarray:
-        lengths, wanted, end = [len(feed.tokens) for feed in feeds], list[int](), 0
-        for feed in feeds:
-            end += len(feed.tokens)
-            wanted.extend(range(end - feed.wanted, end))
-        past = Context(self.cache, [feed.state.past.extend(len(feed.tokens)) for feed in feeds])
-        memory = Context(self.memory_cache, [feed.state.memory.slots for feed in feeds])
-        batch = Batch(lengths, past, memory, np.array(wanted, np.int64))
-        return self.run(self.network.decode, batch, np.concatenate([feed.tokens for feed in feeds]), draft=draft)[0]
-
-    def _read_sources(self, states: list[Any]) -> None:
-        for group in _groups(states, lambda state: len(state.source)):
-            self._remember([state.memory for state in group], [(state.source,) for state in group])
-            for state in group:
-                state.source = None
+        ids, lengths, wanted, past, memory = list[int](), [], list[int](), [], []
+        for state, tokens, count in feeds:
+            ids += tokens.tolist()
+            lengths.append(len(tokens))
+            wanted += range(len(ids) - count, len(ids))
+            past.append(state.past.extend(len(tokens)))
+            memory.append(state.source.slots if state.source else NO_SLOTS)
+        batch = Batch(
+            lengths, Context(self.cache, past), Context(self.memory_cache, memory), np.array(wanted, np.int64)
+        )
+        return self.run(self.network.decode, batch, np.array(ids, np.int64), draft=draft)[0]
 
     def _remember(self, memories: list[CachedSequence], sources: list[Inputs]) -> Context:
         lengths = [len(inputs[0]) for inputs in sources]

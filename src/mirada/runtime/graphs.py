@@ -36,7 +36,7 @@ class Graphs:
     def __init__(self, device: torch.device, capture: Capture = capture_on_cuda) -> None:
         self._device, self._capture = device, capture
         self._recorded: dict[Hashable, tuple[StepOps, Callable[[], Tensor]]] = {}
-        self._cache_versions: tuple[int, int] | None = None
+        self._cache_versions: object = None
 
     @staticmethod
     def suit(batch: Batch) -> bool:

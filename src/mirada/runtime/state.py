@@ -1,28 +1,43 @@
 """What the network has cached about one sequence."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from mirada.ops.cache import CachedSequence
+from mirada.ops.cache import NO_SLOTS, CachedSequence
+
+
+@dataclass(eq=False)
+class Source:
+    """What an encoder has read. It never changes, so all the sequences that come from it hold the same one."""
+
+    ids: np.ndarray | None  # until the encoder has read them
+    cached: CachedSequence
+    slots: np.ndarray = field(default_factory=lambda: NO_SLOTS)
+    users: int = 1
 
 
 @dataclass(eq=False)
 class State:
     past: CachedSequence  # its own tokens
-    memory: CachedSequence  # the encoder's reading of its source, if it has one
-    source: np.ndarray | None = None  # until the encoder has read it
+    source: Source | None = None
 
     @property
     def length(self) -> int:
         return self.past.length
 
     def fork(self) -> "State":
-        return State(self.past.fork(), self.memory.fork(), self.source)
+        if self.source:
+            self.source.users += 1
+        return State(self.past.fork(), self.source)
 
     def truncate(self, length: int) -> None:
         self.past.truncate(length)
 
     def release(self) -> None:
         self.past.release()
-        self.memory.release()
+        source, self.source = self.source, None
+        if source:
+            source.users -= 1
+            if not source.users:
+                source.cached.release()

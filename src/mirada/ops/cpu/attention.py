@@ -12,10 +12,9 @@ from mirada.ops.cpu.compiler import inlined, subroutine
 from mirada.ops.cpu.functions import exp
 from mirada.ops.cpu.kernel import Kernel
 from mirada.ops.cpu.memory import Pointer, address_of, fields, floats, integers, prefetch, record_at
-from mirada.ops.cpu.rowwise import copy
 from mirada.ops.cpu.target import LANES, PANEL, TILE_ROWS
 from mirada.ops.cpu.tile import multiply_floats
-from mirada.ops.cpu.vectors import if_less, lane_numbers, largest, load, maximum, splat, store, total, transpose
+from mirada.ops.cpu.vectors import Vector, if_less, lane_numbers, largest, load, maximum, splat, store, total, transpose
 from mirada.ops.interface import Heads
 
 # Key j of a head starts at keys + head × head_stride + slots[j] × slot_stride, in floats; values likewise.
@@ -36,25 +35,25 @@ def queries_per_span(heads: Heads) -> int:
 
 
 def plan_spans(lengths: list[int], starts: list[int], keys: list[int], most: int) -> np.ndarray:
-    """Cut each sequence's queries into spans of at most `most`, as SPAN records."""
+    """Cut each sequence's queries into spans of at most `most`, as rows with the fields of SPAN."""
     spans, row, first_slot = [], 0, 0
     for length, start, count in zip(lengths, starts, keys, strict=True):
         for done in range(0, length, most):
             spans.append((row + done, min(most, length - done), start + done, first_slot, count))
         row, first_slot = row + length, first_slot + count
-    return np.array(spans, SPAN)
+    return np.array(spans, np.int64)
 
 
 def scratch_bytes(heads: Heads) -> int:
     lines, padded = max(SPAN_LINES, heads.count), LANES * math.ceil(heads.size / LANES)
-    return 4 * (PANEL * (2 + TILE_ROWS + 2 * padded) + lines * (2 * padded + 2 * LANES))
+    return 4 * (PANEL * (2 + TILE_ROWS + 2 * padded) + lines * (2 * padded + 2 * LANES + 4))
 
 
 def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) -> None:
     op = record_at(address, ATTENTION)
     span = record_at(op.spans + span_number * SPAN_BYTES, SPAN)
-    size, group = op.size, op.group
-    padded, lines = (size + LANES - 1) // LANES * LANES, span.queries * group
+    size, group, heads, behind, ahead, scale = op.size, op.group, op.heads, op.behind, op.ahead, splat(op.scale)
+    padded, lines, q, y = (size + LANES - 1) & -LANES, span.queries * group, floats(op.q), floats(op.y)
 
     offsets = integers(scratch)  # [key]
     scores = floats(scratch) + 2 * PANEL  # [line of the tile, key]
@@ -63,56 +62,76 @@ def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) 
     queries = values + PANEL * padded  # [line, dimension]
     mixed = queries + lines * padded  # [line, dimension]: the weighted sum of values so far
     running = mixed + lines * padded  # [line, 2, lane]: the highest score so far, and the sum of weights
+    positions = integers(address_of(running + 2 * lines * LANES))  # [line]
+    head_of = positions + lines  # [line]
 
-    first_head = (span.row * op.heads + kv_head * group) * size
-    for line in range(lines):
-        place = first_head + (line // group * op.heads + line % group) * size
-        for d in range(0, size, LANES):
-            store(queries + (line * padded + d), load(floats(op.q) + (place + d), size - d) * op.scale, LANES)
-            store(mixed + (line * padded + d), splat(0.0), LANES)
-        store(running + 2 * line * LANES, splat(LOWEST), LANES)
-        store(running + (2 * line + 1) * LANES, splat(0.0), LANES)
+    line = 0
+    for query in range(span.queries):
+        for head in range(kv_head * group, (kv_head + 1) * group):
+            positions[line], head_of[line] = span.position + query, head
+            source = q + ((span.row + query) * heads + head) * size
+            for d in range(0, size, LANES):
+                store(queries + (line * padded + d), load(source + d, size - d) * scale, LANES)
+                store(mixed + (line * padded + d), splat(0.0), LANES)
+            store(running + 2 * line * LANES, splat(LOWEST), LANES)
+            store(running + (2 * line + 1) * LANES, splat(0.0), LANES)
+            line += 1
 
-    end = min(span.keys, span.position + span.queries + op.ahead)
-    for start in range(max(0, span.position - op.behind) // PANEL * PANEL, end, PANEL):
-        slots = integers(op.slots) + (span.first_slot + start)
-        _gather(address, kv_head, slots, end - start, offsets, keys, values, padded)
+    begin, end = max(0, span.position - behind) & -PANEL, min(span.keys, span.position + span.queries + ahead)
+    for start in range(begin, end, PANEL):
+        _gather(address, kv_head, integers(op.slots) + span.first_slot, begin, start, end, offsets, keys, values)
         for line in range(0, lines, TILE_ROWS):
             rows = min(TILE_ROWS, lines - line)
-            count = min(PANEL, end - start, span.position + (line + rows - 1) // group + op.ahead + 1 - start)
-            if count <= 0 or start + PANEL <= span.position + line // group - op.behind:
+            count = min(PANEL, end - start, positions[line + rows - 1] + ahead + 1 - start)
+            if count <= 0 or start + PANEL <= positions[line] - behind:
                 continue
             _multiply(queries + line * padded, padded, keys, PANEL, scores, PANEL, rows, size, count, 0)
-            for row in range(rows):
-                at = line + row
-                position, head = span.position + at // group, kv_head * group + at % group
-                _bias_and_mask(address, scores + row * PANEL, start, count, position, head)
-                _soften(scores + row * PANEL, count, running + 2 * at * LANES, mixed + at * padded, padded)
+            for at in range(line, line + rows):
+                row, position = scores + (at - line) * PANEL, positions[at]
+                if op.bias:
+                    _add_bias(address, row, start, position, head_of[at])
+                seen = position - behind - start, min(count, position + ahead + 1 - start)
+                shrink = _soften(row, count, seen, running + 2 * at * LANES)
+                for d in range(at * padded, (at + 1) * padded if start > begin else 0, LANES):
+                    store(mixed + d, load(mixed + d, LANES) * shrink, LANES)
             _multiply(scores, PANEL, values, padded, mixed + line * padded, padded, rows, count, padded, 1)
 
     for line in range(lines):
-        place = first_head + (line // group * op.heads + line % group) * size
-        share = splat(1.0) / total(load(running + (2 * line + 1) * LANES, LANES))
+        target = y + ((span.row + positions[line] - span.position) * heads + head_of[line]) * size
+        share = splat(np.float32(1) / total(load(running + (2 * line + 1) * LANES, LANES)))
         for d in range(0, size, LANES):
-            store(floats(op.y) + (place + d), load(mixed + (line * padded + d), LANES) * share, size - d)
+            store(target + d, load(mixed + (line * padded + d), LANES) * share, size - d)
 
 
 @subroutine
 def _gather(
-    address: int, head: int, slots: Pointer, left: int, offsets: Pointer, keys: Pointer, values: Pointer, padded: int
+    address: int,
+    head: int,
+    slots: Pointer,
+    begin: int,
+    start: int,
+    end: int,
+    offsets: Pointer,
+    keys: Pointer,
+    values: Pointer,
 ) -> None:
-    """Bring one tile together from its slots, with the keys transposed. `left` counts this tile and later ones."""
+    """Bring the tile at `start` together, with the keys transposed, and prefetch the one that comes next."""
     op = record_at(address, ATTENTION)
-    size, slot_stride, count = op.size, op.slot_stride, min(left, PANEL)
+    size, slot_stride, count = op.size, op.slot_stride, min(end - start, PANEL)
     all_keys, all_values = floats(op.keys) + head * op.head_stride, floats(op.values) + head * op.head_stride
+    padded = (size + LANES - 1) & -LANES
+    # After a head's last tile, this thread most likely takes the next head's first.
+    following, shift = (start + PANEL, 0) if start + PANEL < end else (begin, op.head_stride)
     for block in range(0, count, LANES):
-        for key in range(block, block + LANES):
-            offsets[key] = slots[min(key, count - 1)] * slot_stride
-            coming = slots[min(key + LANES, left - 1)] * slot_stride
+        for key in range(block, min(block + LANES, count)):
+            offsets[key] = offset = slots[start + key] * slot_stride
+            coming = slots[min(following + key, end - 1)] * slot_stride + shift
             for d in range(0, size, LANES):
                 prefetch(all_keys + (coming + d))
                 prefetch(all_values + (coming + d))
-            copy(all_values + offsets[key], size, values + key * padded, padded)
+                store(values + (key * padded + d), load(all_values + (offset + d), size - d), LANES)
+        for key in range(count, block + LANES):
+            offsets[key] = offsets[block]
         for d in range(0, size, LANES):
             transpose(all_keys + d, offsets + block, size - d, keys + (d * PANEL + block), PANEL)
 
@@ -137,38 +156,44 @@ def _multiply(
 
 
 @inlined
-def _bias_and_mask(address: int, scores: Pointer, start: int, count: int, position: int, head: int) -> None:
+def _add_bias(address: int, scores: Pointer, start: int, position: int, head: int) -> None:
+    """The table has a tile's width of its end values at each end, so only the start needs clamping."""
     op = record_at(address, ATTENTION)
-    if op.bias:  # the table has a tile's width of its end values at each end, so only the start needs clamping
-        column = min(max(op.bias_origin + start - op.bias_relative * position, 0), op.bias_columns - PANEL)
-        bias = floats(op.bias) + (head * op.bias_columns + column)
-        for key in range(0, count, LANES):
-            store(scores + key, load(scores + key, LANES) + load(bias + key, LANES), LANES)
-    first, end = position - op.behind - start, min(count, position + op.ahead + 1 - start)
-    if first > 0 or end < PANEL:
-        for key in range(0, count, LANES):
-            seen = if_less(lane_numbers(), end - key, load(scores + key, LANES), -np.inf)
-            store(scores + key, if_less(lane_numbers(), first - key, -np.inf, seen), LANES)
+    column = min(max(op.bias_origin + start - op.bias_relative * position, 0), op.bias_columns - PANEL)
+    bias = floats(op.bias) + (head * op.bias_columns + column)
+    for key in range(0, PANEL, LANES):
+        store(scores + key, load(scores + key, LANES) + load(bias + key, LANES), LANES)
 
 
 @inlined
-def _soften(scores: Pointer, count: int, running: Pointer, mixed: Pointer, padded: int) -> None:
-    """Turn one line's scores into weights relative to the highest so far, and rescale what earlier tiles summed."""
+def _masked(scores: Pointer, key: int, seen: tuple[int, int]) -> Vector:
+    numbers = lane_numbers() + key
+    return if_less(numbers, seen[0], -np.inf, if_less(numbers, seen[1], load(scores + key, LANES), -np.inf))
+
+
+@inlined
+def _soften(scores: Pointer, count: int, seen: tuple[int, int], running: Pointer) -> Vector:
+    """Turn one line's scores into weights relative to the highest so far. Returns by how much earlier ones shrink."""
+    if seen[0] > 0 or seen[1] < PANEL:
+        a, b = _masked(scores, 0, seen), _masked(scores, LANES, seen)
+        c, d = _masked(scores, 2 * LANES, seen), _masked(scores, 3 * LANES, seen)
+    else:
+        a, b = load(scores, LANES), load(scores + LANES, LANES)
+        c, d = load(scores + 2 * LANES, LANES), load(scores + 3 * LANES, LANES)
     old_peak = load(running, LANES)
-    peaks = old_peak
-    for key in range(0, count, LANES):
-        peaks = maximum(peaks, load(scores + key, LANES))
-    peak = splat(largest(peaks))
-    shrink = exp(old_peak - peak)
-    weight_sum = load(running + LANES, LANES) * shrink
-    for key in range(0, count, LANES):
-        weights = exp(load(scores + key, LANES) - peak)
-        store(scores + key, weights, LANES)
-        weight_sum = weight_sum + weights
+    peak = maximum(old_peak, largest(maximum(maximum(a, b), maximum(c, d))))
+    shrink, a, b = exp(old_peak - peak), exp(a - peak), exp(b - peak)
+    store(scores, a, LANES)
+    store(scores + LANES, b, LANES)
+    weight_sum = load(running + LANES, LANES) * shrink + (a + b)
+    if count > 2 * LANES:  # otherwise these are all zero
+        c, d = exp(c - peak), exp(d - peak)
+        store(scores + 2 * LANES, c, LANES)
+        store(scores + 3 * LANES, d, LANES)
+        weight_sum = weight_sum + (c + d)
     store(running, peak, LANES)
     store(running + LANES, weight_sum, LANES)
-    for d in range(0, padded, LANES):
-        store(mixed + d, load(mixed + d, LANES) * shrink, LANES)
+    return shrink
 
 
 ATTEND = Kernel(_attend, ATTENTION)

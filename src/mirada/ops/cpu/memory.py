@@ -1,5 +1,6 @@
 """Raw memory for kernels: typed pointers, records and atomic words."""
 
+import ctypes
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -17,6 +18,12 @@ I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 def fields(integers: str, floats: str = "") -> np.dtype:
     """The layout of a record whose fields all take eight bytes."""
     return np.dtype([(name, "i8") for name in integers.split()] + [(name, "f8") for name in floats.split()])
+
+
+def address(array: np.ndarray) -> int:
+    """Several times quicker than `array.ctypes.data`, which matters between two decoding steps."""
+    quick = array.size and array.flags.writeable
+    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if quick else array.ctypes.data
 
 
 def call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:

@@ -14,7 +14,8 @@ from mirada.ops.cpu.kernel import Kernel
 from mirada.ops.cpu.memory import Pointer, fields, halves, record_at, words
 from mirada.ops.cpu.program import Instruction, Program
 from mirada.ops.cpu.target import LANES, PANEL
-from mirada.ops.cpu.team import ALIGNMENT, aligned_bytes, team
+from mirada.ops.cpu.team import team
+from mirada.ops.slabs import Slabs
 
 STORAGE = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 SLAB_BYTES = 64 * 2**20
@@ -48,16 +49,16 @@ class Quantised:
 
 
 class Packer:
-    """Lays matrices one after another in large slabs, which get huge pages and let prefetching run on into the next."""
+    """Matrices lie in the order in which they come, so that prefetching runs on from one into the next."""
 
     def __init__(self, threads: int = 1) -> None:
         self._threads = threads
-        self._free = aligned_bytes(0)
+        self._slabs = Slabs(SLAB_BYTES)
 
     def pack(self, matrix: Tensor, passing: bool = False) -> Packed:
         """matrix is [output, input]. A `passing` copy takes no place in the slabs."""
         (outputs, inputs), (output_stride, input_stride) = matrix.shape, matrix.stride()
-        panels = self._allocate((-(-outputs // PANEL), inputs, PANEL), matrix.dtype, passing)
+        panels = (Slabs(0) if passing else self._slabs).take((-(-outputs // PANEL), inputs, PANEL), matrix.dtype)
         sizes = {"inputs": inputs, "outputs": outputs, "input_stride": input_stride, "output_stride": output_stride}
         self._run(PACK, len(panels), 1, matrix=matrix, y=panels, wide=STORAGE[matrix.dtype] == "float32", **sizes)
         return Packed(panels, outputs)
@@ -79,21 +80,11 @@ class Packer:
         table[:, :inputs] = means, balance, 1 / balance
         table[1:, outliers] = 0
         padded = table.shape[1]
-        panels = self._allocate((count, padded // 4 + 1 + len(outliers), PANEL), torch.int32)
+        panels = self._slabs.take((count, padded // 4 + 1 + len(outliers), PANEL), torch.int32)
         parts = {"means": table[0], "factors": table[2], "outliers": outliers, "outlier_count": len(outliers)}
         kernel, scratch = quantising.weights_kernel(storage), 4 * padded * PANEL
         self._run(kernel, count, 1, scratch, panels=packed.panels, y=panels, inputs=inputs, padded=padded, **parts)
         return Quantised(panels, packed.outputs, inputs, table[0], table[1], outliers)
-
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype, passing: bool = False) -> Tensor:
-        count = int(np.prod(shape)) * dtype.itemsize
-        if passing or count > SLAB_BYTES // 4:
-            memory = aligned_bytes(count)
-        else:
-            if count > len(self._free):
-                self._free = aligned_bytes(SLAB_BYTES)
-            memory, self._free = self._free[:count], self._free[count + -count % ALIGNMENT :]
-        return torch.from_numpy(memory).view(dtype).view(shape)
 
     def _run(self, kernel: Kernel, rows: int, block: int, scratch_bytes: int = 0, **arguments: Any) -> None:
         instruction = Instruction(kernel, {"rows": rows, "block": block, "parts": 1, **arguments}, phase=0)

@@ -8,6 +8,7 @@ import numpy as np
 
 from mirada.ops.batch import Batch
 from mirada.ops.cpu.kernel import HEADER, INSTRUCTION_WORDS, Kernel
+from mirada.ops.cpu.memory import address
 from mirada.ops.cpu.target import LANES
 from mirada.ops.cpu.team import Team
 
@@ -26,6 +27,7 @@ class Variable:
     """An argument that differs from batch to batch: a number, or an array, which is passed as its address."""
 
     compute: Callable[[Call], Any]
+    follows_cache: bool = False  # it changes only when the cache moves, so most runs can skip it
 
     def __call__(self, call: Call) -> Any:
         if self not in call.results:
@@ -71,25 +73,37 @@ class Program:
                     blanks[number * INSTRUCTION_WORDS + word] = getattr(value, "home", None) or value
                 else:
                     self._table[number].view(kind)[word] = _word(value)
-        self._variables = list(dict.fromkeys(blank for blank in blanks.values() if isinstance(blank, Variable)))
-        numbers: dict[Hashable, int] = {blank: number for number, blank in enumerate([*self._variables, *starts])}
+        variables = list(dict.fromkeys(blank for blank in blanks.values() if isinstance(blank, Variable)))
+        self._quick = [variable for variable in variables if not variable.follows_cache]
+        self._slow = [variable for variable in variables if variable.follows_cache]
+        numbers = {blank: number for number, blank in enumerate([*self._quick, *self._slow, *starts])}
+        self._words = np.zeros(len(numbers), np.int64)  # the present value of each
         self._places = np.array(list(blanks), np.int64)
         self._fillers = np.array([numbers[blank] for blank in blanks.values()], np.int64)
+        self._caches: object = None
+        self._layout: object = None
 
     def run(self, team: Team, batch: Batch, inputs: tuple[np.ndarray, ...]) -> list[np.ndarray]:
         call = Call(batch, inputs)
-        words = np.array([_word(variable(call)) for variable in self._variables], np.int64)
-        row_bytes = 4 * max((rows(call) for rows in self._row_counts), default=0)
+        words = [_word(variable(call)) for variable in self._quick]
+        row_bytes = 4 * max([rows(call) for rows in self._row_counts], default=0)
+        caches = [context and context.cache.version for context in (batch.past, batch.memory)]
         with team.lock:
-            addresses = team.workspace(self._floats_per_row * row_bytes) + self._starts * row_bytes
-            self._table.reshape(-1)[self._places] = np.concatenate([words, addresses])[self._fillers]
+            workspace = team.workspace(self._floats_per_row * row_bytes)
+            if self._caches != caches:
+                words += [_word(variable(call)) for variable in self._slow]
+            if self._layout != (workspace, row_bytes):
+                self._words[len(self._words) - len(self._starts) :] = workspace + self._starts * row_bytes
+            self._words[: len(words)] = words
+            self._caches, self._layout = caches, (workspace, row_bytes)
+            self._table.put(self._places, self._words.take(self._fillers))
             team.run(self._table, self._scratch_bytes)
         return [output(call) for output in self._outputs]
 
 
 def _word(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return value.ctypes.data
+        return address(value)
     return value.data_ptr() if hasattr(value, "data_ptr") else value or 0
 
 

@@ -20,7 +20,7 @@ from mirada.ops.cpu.packing import STORAGE, Packed, Quantised
 from mirada.ops.cpu.program import Buffer, Call, Instruction, Program, Variable
 from mirada.ops.cpu.target import LANES, PANEL
 from mirada.ops.cpu.tile import OUTLIERS
-from mirada.ops.interface import Heads, Rotation, ScoreBias
+from mirada.ops.interface import Heads, Mask, Rotation, ScoreBias
 
 UNLIMITED = 2**40
 
@@ -66,7 +66,8 @@ class Recording:
         assert ids.home and not ids.width
         packed, y = self._packed.get(table), Buffer(ids.rows, table.shape[1])
         stored = packed.panels if packed else table.detach().contiguous()
-        checked = _within(ids.home, lambda _: len(table) - offset)
+        count = len(table) - offset
+        checked = _within(ids.home, lambda _: count)
         kernel, panel = rowwise.embed_kernel(STORAGE[stored.dtype]), PANEL if packed else 1
         _require(_alike(y, plus), "an embedding")
         return self._add(
@@ -162,14 +163,16 @@ class Recording:
             capacity = self._capacity(storage, cross)
             source = {
                 "keys": storage,
-                "values": Variable(lambda call: storage(call).data_ptr() + 4 * heads.size),
-                "head_stride": self._once((capacity, heads), lambda: Variable(lambda c: capacity(c) * 2 * heads.size)),
+                "values": Variable(lambda call: storage(call).data_ptr() + 4 * heads.size, follows_cache=True),
+                "head_stride": self._once(
+                    (capacity, heads), lambda: Variable(lambda c: capacity(c) * 2 * heads.size, follows_cache=True)
+                ),
                 "slot_stride": 2 * heads.size,
             }
         else:
             self._check_keys(heads, k, v)
             source = {"keys": k, "values": v, "head_stride": heads.size, "slot_stride": k.width}
-        most = attention.queries_per_span(heads)
+        most, by_position = attention.queries_per_span(heads), bias is not None or heads.mask != Mask()
         reach = heads.mask.window - 1 if heads.mask.window else UNLIMITED
         self._scratch_bytes = max(self._scratch_bytes, attention.scratch_bytes(heads))
         return self._add(
@@ -185,7 +188,7 @@ class Recording:
             behind=reach,
             ahead=0 if heads.mask.causal else reach,
             **source,
-            **self._once((cross, most), lambda: self._spans(cross, most)),
+            **self._once((cross, most, by_position), lambda: self._spans(cross, most, by_position)),
             **self._once((bias, heads.count), lambda: _bias_arguments(bias, heads)),
         )
 
@@ -236,10 +239,12 @@ class Recording:
         _require(_alike(k, v) and _alike(k, Buffer(self._all_rows, heads.kv_count * heads.size)), "keys and values")
 
     def _storage(self, layer: Hashable, heads: Heads, cross: bool) -> Variable:
-        return Variable(lambda call: _context(call, cross).cache.storage(layer, heads))
+        return Variable(lambda call: _context(call, cross).cache.storage(layer, heads), follows_cache=True)
 
     def _capacity(self, storage: Variable, cross: bool) -> Variable:
-        return self._once(("capacity", cross), lambda: Variable(lambda call: storage(call).shape[1]))
+        return self._once(
+            ("capacity", cross), lambda: Variable(lambda call: storage(call).shape[1], follows_cache=True)
+        )
 
     def _store(self, layer: Hashable, heads: Heads, k: Buffer, v: Buffer, cross: bool) -> Variable:
         self._check_keys(heads, k, v)
@@ -248,17 +253,33 @@ class Recording:
         sizes = {"capacity": self._capacity(storage, cross), "heads": heads.kv_count, "size": heads.size}
         return self._add(rowwise.STORE, storage, k=k, v=v, slots=slots, **sizes)
 
-    def _spans(self, cross: bool, most: int) -> dict[str, Variable]:
-        def plan(call: Call) -> np.ndarray:
-            batch = call.batch
-            keys = [len(slots) for slots in _context(call, cross).slots] if cached else batch.lengths
-            return attention.plan_spans(batch.lengths, batch.starts, keys, most)
+    def _spans(self, cross: bool, most: int, by_position: bool) -> dict[str, Variable]:
+        def plan(call: Call) -> tuple[np.ndarray, np.ndarray]:
+            lengths, starts = call.batch.lengths, call.batch.starts
+            if not (cross or self._cached):
+                return attention.plan_spans(lengths, starts, lengths, most), np.arange(call.batch.rows)
+            slots = _context(call, cross).slots
+            if cross and not by_position:
+                lengths, slots = _join_neighbours(lengths, slots)
+                starts = [0] * len(lengths)
+            spans = attention.plan_spans(lengths, starts, list(map(len, slots)), most)
+            return spans, slots[0] if len(slots) == 1 else np.concatenate(slots)
 
-        def slots(call: Call) -> np.ndarray:
-            return np.concatenate(_context(call, cross).slots) if cached else np.arange(call.batch.rows)
+        planned = Variable(plan)
+        spans, slots = Variable(lambda call: planned(call)[0]), Variable(lambda call: planned(call)[1])
+        return {"spans": spans, "rows": Variable(lambda call: len(spans(call))), "slots": slots}
 
-        cached, spans = cross or self._cached, Variable(plan)
-        return {"spans": spans, "rows": Variable(lambda call: len(spans(call))), "slots": Variable(slots)}
+
+def _join_neighbours(lengths: list[int], slots: list[np.ndarray]) -> tuple[list[int], list[np.ndarray]]:
+    """Beams over one source become one run of queries, so that its keys are read once."""
+    joined, kept = lengths[:1], slots[:1]
+    for length, each in zip(lengths[1:], slots[1:], strict=True):
+        if each is kept[-1]:
+            joined[-1] += length
+        else:
+            joined.append(length)
+            kept.append(each)
+    return joined, kept
 
 
 def _context(call: Call, cross: bool) -> Context:
@@ -286,7 +307,7 @@ def _vector(values: Tensor | None, length: int) -> Tensor | None:
 def _within(indices: Variable, limit: Callable[[Call], int]) -> Variable:
     def checked(call: Call) -> np.ndarray:
         values = np.ascontiguousarray(indices(call), np.int64)
-        if len(values) and values.view(np.uint64).max() >= limit(call):  # unsigned, so negative ones count too
+        if (listed := values.tolist()) and not 0 <= min(listed) <= max(listed) < limit(call):
             raise InputError(f"An id or position is outside the model's table of {limit(call):,}")
         return values
 

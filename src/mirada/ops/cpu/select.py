@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from mirada.ops.cpu import memory
 from mirada.ops.cpu.compiler import compiled, inlined
 from mirada.ops.cpu.functions import exp
 from mirada.ops.cpu.memory import Pointer, doubles, floats, integers
@@ -16,14 +17,14 @@ GOLDEN, SCRAMBLE_1, SCRAMBLE_2 = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1
 def log_sum_exp(scores: np.ndarray) -> float:
     """What to subtract from scores to get log-probabilities. Not finite if a score is NaN or +inf."""
     scores = np.ascontiguousarray(scores, np.float32)
-    return float(compiled(_log_sum_exp, "float64(int64, int64)").ctypes(scores.ctypes.data, len(scores)))
+    return float(compiled(_log_sum_exp, "float64(int64, int64)").ctypes(memory.address(scores), len(scores)))
 
 
 def best(scores: np.ndarray, count: int) -> np.ndarray:
     """The places of the `count` highest scores above -inf, highest first. The earlier place wins a tie."""
     scores, places = np.ascontiguousarray(scores, np.float32), np.empty(max(count, 1), np.int64)
     kernel = compiled(_best, "int64(int64, int64, int64, int64)").ctypes
-    return places[: min(count, kernel(scores.ctypes.data, len(scores), places.ctypes.data, len(places)))]
+    return places[: min(count, kernel(memory.address(scores), len(scores), memory.address(places), len(places)))]
 
 
 def weights(scores: np.ndarray, temperature: float) -> np.ndarray:
@@ -31,7 +32,7 @@ def weights(scores: np.ndarray, temperature: float) -> np.ndarray:
     scores, out = np.ascontiguousarray(scores, np.float32), np.empty(len(scores), np.float32)
     coldness = min(max(1 / temperature, 1e-30), 1e30)
     compiled(_weights, "void(int64, int64, int64, float64)").ctypes(
-        scores.ctypes.data, len(scores), out.ctypes.data, coldness
+        memory.address(scores), len(scores), memory.address(out), coldness
     )
     return out
 
@@ -40,14 +41,14 @@ def nucleus_floor(weights: np.ndarray, share: float) -> float:
     """The highest weight such that it and all above it make up `share` of the total. The largest weight must be 1."""
     weights = np.ascontiguousarray(weights, np.float32)
     kernel = compiled(_nucleus_floor, "float64(int64, int64, float64)").ctypes
-    return float(kernel(weights.ctypes.data, len(weights), share))
+    return float(kernel(memory.address(weights), len(weights), share))
 
 
 def noise(tokens: np.ndarray, seed: int, sample: int, position: int) -> np.ndarray:
     """An exponentially distributed number for each token, which depends on these four values and on nothing else."""
     tokens, uniform = np.ascontiguousarray(tokens, np.int64), np.empty(len(tokens))
     kernel = compiled(_uniform, "void(int64, int64, int64, uint64, uint64, uint64)").ctypes
-    kernel(tokens.ctypes.data, len(tokens), uniform.ctypes.data, seed % 2**64, sample, position)
+    kernel(memory.address(tokens), len(tokens), memory.address(uniform), seed % 2**64, sample, position)
     return -np.log(uniform)
 
 

@@ -11,20 +11,15 @@ import numpy as np
 
 from mirada.ops.cpu import schedule
 from mirada.ops.cpu.compiler import compiled
+from mirada.ops.cpu.memory import address
+from mirada.ops.slabs import ALIGNMENT, HUGE_PAGE, aligned_bytes
 
-ALIGNMENT = 128
+KEPT_WORKSPACE = 64 * 2**20
 
 if sys.platform == "win32":
     give_way = ctypes.windll.kernel32.SwitchToThread
 else:
     give_way = ctypes.CDLL(None).sched_yield
-
-
-def aligned_bytes(count: int) -> np.ndarray:
-    """Uninitialised memory that starts on a cache line. NumPy asks for huge pages when it is large."""
-    memory = np.empty(count + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + count]
 
 
 class Team:
@@ -51,19 +46,20 @@ class Team:
 
     def workspace(self, count: int) -> int:
         """The address of at least `count` bytes for a program's activations."""
-        if count > len(self._workspace):
-            self._workspace = aligned_bytes(count)
-        return self._workspace.ctypes.data
+        if not count <= len(self._workspace) <= max(2 * count, KEPT_WORKSPACE):
+            self._workspace = aligned_bytes(count + -count % HUGE_PAGE)
+        return address(self._workspace)
 
     def run(self, instructions: np.ndarray, scratch_bytes: int) -> None:
         if scratch_bytes > self._board[schedule.SCRATCH_BYTES]:
             each = scratch_bytes + -scratch_bytes % ALIGNMENT
             self._scratch = aligned_bytes(each * self._threads)
             self._board[[schedule.SCRATCH, schedule.SCRATCH_BYTES]] = self._scratch.ctypes.data, each
-        start = instructions.ctypes.data
+        start = address(instructions)
         self._board[schedule.END] = start + instructions.nbytes
         for alarm in self._alarms:
-            alarm.set()
+            if not alarm.is_set():
+                alarm.set()
         self._work(self._address, 0, start)
 
     def _help(self, number: int, alarm: threading.Event) -> None:
