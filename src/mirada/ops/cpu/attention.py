@@ -12,6 +12,7 @@ from mirada.ops.cpu.compiler import inlined, subroutine
 from mirada.ops.cpu.functions import exp
 from mirada.ops.cpu.kernel import Kernel
 from mirada.ops.cpu.memory import Pointer, address_of, fields, floats, integers, prefetch, record_at
+from mirada.ops.cpu.rowwise import copy
 from mirada.ops.cpu.target import LANES, PANEL, TILE_ROWS
 from mirada.ops.cpu.tile import multiply_floats
 from mirada.ops.cpu.vectors import Vector, if_less, lane_numbers, largest, load, maximum, splat, store, total, transpose
@@ -46,7 +47,7 @@ def plan_spans(lengths: list[int], starts: list[int], keys: list[int], most: int
 
 def scratch_bytes(heads: Heads) -> int:
     lines, padded = max(SPAN_LINES, heads.count), LANES * math.ceil(heads.size / LANES)
-    return 4 * (PANEL * (2 + TILE_ROWS + 2 * padded) + lines * (2 * padded + 2 * LANES + 4))
+    return 4 * (PANEL * (2 + TILE_ROWS + 3 * padded) + 2 * padded + lines * (2 * padded + 2 * LANES + 4))
 
 
 def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) -> None:
@@ -58,13 +59,16 @@ def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) 
     offsets = integers(scratch)  # [key]
     scores = floats(scratch) + 2 * PANEL  # [line of the tile, key]
     keys = scores + TILE_ROWS * PANEL  # [dimension, key]
-    values = keys + padded * PANEL  # [key, dimension]
-    queries = values + PANEL * padded  # [line, dimension]
+    key_rows = integers(address_of(keys + padded * PANEL))  # [dimension]
+    spare = keys + padded * (PANEL + 2)  # [key, key or value, dimension]
+    queries = spare + 2 * PANEL * padded  # [line, dimension]
     mixed = queries + lines * padded  # [line, dimension]: the weighted sum of values so far
     running = mixed + lines * padded  # [line, 2, lane]: the highest score so far, and the sum of weights
     positions = integers(address_of(running + 2 * lines * LANES))  # [line]
     head_of = positions + lines  # [line]
 
+    for d in range(size):
+        key_rows[d] = d * PANEL
     line = 0
     for query in range(span.queries):
         for head in range(kv_head * group, (kv_head + 1) * group):
@@ -79,22 +83,24 @@ def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) 
 
     begin, end = max(0, span.position - behind) & -PANEL, min(span.keys, span.position + span.queries + ahead)
     for start in range(begin, end, PANEL):
-        _gather(address, kv_head, integers(op.slots) + span.first_slot, begin, start, end, offsets, keys, values)
+        tile = begin, start, end
+        values = floats(_gather(address, kv_head, integers(op.slots) + span.first_slot, tile, offsets, keys, spare))
         for line in range(0, lines, TILE_ROWS):
             rows = min(TILE_ROWS, lines - line)
             count = min(PANEL, end - start, positions[line + rows - 1] + ahead + 1 - start)
             if count <= 0 or start + PANEL <= positions[line] - behind:
                 continue
-            _multiply(queries + line * padded, padded, keys, PANEL, scores, PANEL, rows, size, count, 0)
+            _multiply(queries + line * padded, padded, keys, key_rows, scores, PANEL, rows, size, count, 0)
             for at in range(line, line + rows):
                 row, position = scores + (at - line) * PANEL, positions[at]
                 if op.bias:
                     _add_bias(address, row, start, position, head_of[at])
                 seen = position - behind - start, min(count, position + ahead + 1 - start)
-                shrink = _soften(row, count, seen, running + 2 * at * LANES)
-                for d in range(at * padded, (at + 1) * padded if start > begin else 0, LANES):
-                    store(mixed + d, load(mixed + d, LANES) * shrink, LANES)
-            _multiply(scores, PANEL, values, padded, mixed + line * padded, padded, rows, count, padded, 1)
+                peak = _mask(row, count, seen, load(running + 2 * at * LANES, LANES))
+                if start > begin:
+                    _shrink(mixed + at * padded, padded, running + 2 * at * LANES, peak)
+                _soften(row, count, running + 2 * at * LANES, peak)
+            _multiply(scores, PANEL, values, offsets, mixed + line * padded, padded, rows, count, padded, 1)
 
     for line in range(lines):
         target = y + ((span.row + positions[line] - span.position) * heads + head_of[line]) * size
@@ -105,35 +111,33 @@ def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) 
 
 @subroutine
 def _gather(
-    address: int,
-    head: int,
-    slots: Pointer,
-    begin: int,
-    start: int,
-    end: int,
-    offsets: Pointer,
-    keys: Pointer,
-    values: Pointer,
-) -> None:
-    """Bring the tile at `start` together, with the keys transposed, and prefetch the one that comes next."""
-    op = record_at(address, ATTENTION)
+    address: int, head: int, slots: Pointer, tile: tuple[int, int, int], offsets: Pointer, keys: Pointer, spare: Pointer
+) -> int:
+    """Transpose a tile's keys, and prefetch the next tile. Its values lie at `offsets` from the returned address."""
+    op, (begin, start, end) = record_at(address, ATTENTION), tile
     size, slot_stride, count = op.size, op.slot_stride, min(end - start, PANEL)
     all_keys, all_values = floats(op.keys) + head * op.head_stride, floats(op.values) + head * op.head_stride
-    padded = (size + LANES - 1) & -LANES
+    padded, tile_keys, tile_values = (size + LANES - 1) & -LANES, all_keys, all_values
+    for key in range((count + LANES - 1) & -LANES):
+        offsets[key] = slots[start + min(key, count - 1)] * slot_stride
+    if size != padded:  # whole vectors would reach past the head, so they are read from a copy
+        tile_keys, tile_values = spare, spare + padded
+        for key in range((count + LANES - 1) & -LANES):
+            copy(all_keys + offsets[key], size, tile_keys + 2 * key * padded, padded)
+            copy(all_values + offsets[key], size, tile_values + 2 * key * padded, padded)
+            offsets[key] = 2 * key * padded
+
     # After a head's last tile, this thread most likely takes the next head's first.
     following, shift = (start + PANEL, 0) if start + PANEL < end else (begin, op.head_stride)
-    for block in range(0, count, LANES):
-        for key in range(block, min(block + LANES, count)):
-            offsets[key] = offset = slots[start + key] * slot_stride
-            coming = slots[min(following + key, end - 1)] * slot_stride + shift
+    for block in range(0, (count + LANES - 1) & -LANES, 8):
+        for key in range(following + block, min(following + block + 8, end)):
+            coming = slots[key] * slot_stride + shift
             for d in range(0, size, LANES):
                 prefetch(all_keys + (coming + d))
                 prefetch(all_values + (coming + d))
-                store(values + (key * padded + d), load(all_values + (offset + d), size - d), LANES)
-        for key in range(count, block + LANES):
-            offsets[key] = offsets[block]
-        for d in range(0, size, LANES):
-            transpose(all_keys + d, offsets + block, size - d, keys + (d * PANEL + block), PANEL)
+        for d in range(0, padded, 4):
+            transpose(tile_keys + d, offsets + block, keys + (d * PANEL + block), PANEL)
+    return address_of(tile_values)
 
 
 @subroutine
@@ -141,7 +145,7 @@ def _multiply(
     a: Pointer,
     a_stride: int,
     b: Pointer,
-    b_stride: int,
+    b_rows: Pointer,
     c: Pointer,
     c_stride: int,
     rows: int,
@@ -152,7 +156,8 @@ def _multiply(
     for start in range(0, columns, PANEL):
         vectors = (min(PANEL, columns - start) + LANES - 1) // LANES
         at_a, at_b, at_c = address_of(a), address_of(b + start), address_of(c + start)
-        multiply_floats(rows, vectors, (at_a, 4 * a_stride, at_b, 4 * b_stride, at_c, 4 * c_stride, depth, resume))
+        operands = at_a, 4 * a_stride, at_b, 0, at_c, 4 * c_stride, depth, resume, address_of(b_rows)
+        multiply_floats(rows, vectors, operands)
 
 
 @inlined
@@ -166,34 +171,37 @@ def _add_bias(address: int, scores: Pointer, start: int, position: int, head: in
 
 
 @inlined
-def _masked(scores: Pointer, key: int, seen: tuple[int, int]) -> Vector:
-    numbers = lane_numbers() + key
-    return if_less(numbers, seen[0], -np.inf, if_less(numbers, seen[1], load(scores + key, LANES), -np.inf))
+def _mask(scores: Pointer, count: int, seen: tuple[int, int], peak: Vector) -> Vector:
+    """Hide the keys outside `seen`, and return the highest score so far."""
+    for key in range(0, count, LANES):
+        x = load(scores + key, LANES)
+        if key < seen[0] or key + LANES > seen[1]:
+            numbers = lane_numbers() + key
+            x = if_less(numbers, seen[0], -np.inf, if_less(numbers, seen[1], x, -np.inf))
+            store(scores + key, x, LANES)
+        peak = maximum(peak, x)
+    return splat(largest(peak))
 
 
 @inlined
-def _soften(scores: Pointer, count: int, seen: tuple[int, int], running: Pointer) -> Vector:
-    """Turn one line's scores into weights relative to the highest so far. Returns by how much earlier ones shrink."""
-    if seen[0] > 0 or seen[1] < PANEL:
-        a, b = _masked(scores, 0, seen), _masked(scores, LANES, seen)
-        c, d = _masked(scores, 2 * LANES, seen), _masked(scores, 3 * LANES, seen)
-    else:
-        a, b = load(scores, LANES), load(scores + LANES, LANES)
-        c, d = load(scores + 2 * LANES, LANES), load(scores + 3 * LANES, LANES)
-    old_peak = load(running, LANES)
-    peak = maximum(old_peak, largest(maximum(maximum(a, b), maximum(c, d))))
-    shrink, a, b = exp(old_peak - peak), exp(a - peak), exp(b - peak)
-    store(scores, a, LANES)
-    store(scores + LANES, b, LANES)
-    weight_sum = load(running + LANES, LANES) * shrink + (a + b)
-    if count > 2 * LANES:  # otherwise these are all zero
-        c, d = exp(c - peak), exp(d - peak)
-        store(scores + 2 * LANES, c, LANES)
-        store(scores + 3 * LANES, d, LANES)
-        weight_sum = weight_sum + (c + d)
+def _shrink(mixed: Pointer, size: int, running: Pointer, peak: Vector) -> None:
+    """Make what earlier tiles added relative to a new highest score."""
+    factor = exp(load(running, LANES) - peak)
+    store(running + LANES, load(running + LANES, LANES) * factor, LANES)
+    for d in range(0, size, LANES):
+        store(mixed + d, load(mixed + d, LANES) * factor, LANES)
+
+
+@inlined
+def _soften(scores: Pointer, count: int, running: Pointer, peak: Vector) -> None:
+    """Turn one line's scores into weights relative to the highest so far."""
+    weight_sum = load(running + LANES, LANES)
+    for key in range(0, count, LANES):
+        weights = exp(load(scores + key, LANES) - peak)
+        store(scores + key, weights, LANES)
+        weight_sum = weight_sum + weights
     store(running, peak, LANES)
     store(running + LANES, weight_sum, LANES)
-    return shrink
 
 
 ATTEND = Kernel(_attend, ATTENTION)

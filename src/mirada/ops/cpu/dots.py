@@ -1,31 +1,78 @@
-"""The 8-bit dot product: each of 16 lanes adds four products of bytes to a 32-bit sum. It is exact on every target."""
+"""The 8-bit dot product: each of 16 lanes adds products of bytes, four from each word, to a 32-bit sum.
+
+AVX2 has no instruction for it, only one that adds two products into 16 bits. Widening costs as much as multiplying, so
+there a dot takes four words and widens once. `quantising` keeps each of these "short sums" of eight products in range.
+"""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
-from mirada.ops.cpu.memory import I8, I32, call
+from mirada.ops.cpu.memory import I8, I32, I64, call
 from mirada.ops.cpu.target import LANES, TARGET
 from mirada.ops.cpu.vectors import INTS
 
-I16 = ir.IntType(16)
-# VNNI multiplies unsigned bytes by signed ones, so there the weights are stored with this added.
-WEIGHT_OFFSET = 128 if TARGET.dot.startswith("VNNI") else 0
+SHORTS = ir.VectorType(ir.IntType(16), 16)
+SHORT_SUMS = TARGET.dot == "AVX2"
+# x86 multiplies unsigned bytes by signed ones, so there the weights are stored with this added.
+WEIGHT_OFFSET = 128 if SHORT_SUMS or TARGET.dot.startswith("VNNI") else 0
+# The words of weights and of x in one dot. The fifth takes the weights' offset back out of the short sums.
+WEIGHT_WORDS, X_WORDS = (4, 5) if SHORT_SUMS else (1, 1)
 
 
-def emit_dot(builder: Any, x: Any, weights: Any, sums: Any) -> Any:
-    """All three are vectors of 32-bit lanes. No byte of x or of the true weights is -128."""
+def x_words(inputs: int) -> int:
+    return inputs // 4 // WEIGHT_WORDS * X_WORDS
+
+
+def emit_dot(builder: Any, x: list[Any], weights: list[Any], sums: Any) -> Any:
+    """All are vectors of 32-bit lanes, and x is the same in every lane."""
     lanes, emit = FORMS[TARGET.dot]
-
-    def part(vector: Any, start: int) -> Any:
-        return builder.shuffle_vector(vector, vector, _numbers(range(start, start + lanes)))
-
-    parts = [emit(builder, part(x, 0), part(weights, at), part(sums, at)) for at in range(0, LANES, lanes)]
+    parts = [
+        emit(
+            builder,
+            _part(builder, sums, at, lanes),
+            *(_part(builder, each, at, lanes) for each in weights),
+            *(_part(builder, each, 0, lanes) for each in x),
+        )
+        for at in range(0, LANES, lanes)
+    ]
     while len(parts) > 1:
         both = _numbers(range(2 * parts[0].type.count))
         parts = [builder.shuffle_vector(low, high, both) for low, high in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]
+
+
+@intrinsic
+def store_x(_: Any, pointer: Any, words: Any) -> Any:
+    """Write 16 words of bytes as `emit_dot` takes them."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        def put(place: int, value: Any) -> None:
+            builder.store(value, builder.bitcast(builder.gep(args[0], [I64(place)]), value.type.as_pointer()), align=4)
+
+        words = builder.bitcast(args[1], INTS)
+        if not SHORT_SUMS:
+            return put(0, words)
+        for half in (0, 1):
+            eight = _part(builder, words, 8 * half, 8)
+            excess = _pairs(builder, eight.type(-0x7F7F7F80), eight)  # every byte is WEIGHT_OFFSET
+            for bit in (2, 4):
+                partners = ir.VectorType(I32, 16)([lane ^ bit for lane in range(16)])
+                excess = builder.add(excess, builder.shuffle_vector(excess, excess, partners))
+            corrections = builder.bitcast(builder.sub(SHORTS(0), excess), eight.type)
+            for dot in (0, 1):
+                put(X_WORDS * (2 * half + dot), _part(builder, eight, 4 * dot, 4))
+                put(X_WORDS * (2 * half + dot) + 4, builder.extract_element(corrections, I32(4 * dot)))
+
+    return types.void(pointer, words), emit
+
+
+def _part(builder: Any, vector: Any, start: int, lanes: int) -> Any:
+    return builder.shuffle_vector(vector, vector, _numbers(range(start, start + lanes)))
 
 
 def _numbers(values: range) -> Any:
@@ -36,25 +83,28 @@ def _as_bytes(builder: Any, vector: Any) -> Any:
     return builder.bitcast(vector, ir.VectorType(I8, 4 * vector.type.count))
 
 
-def _vnni(builder: Any, x: Any, weights: Any, sums: Any) -> Any:
+def _vnni(builder: Any, sums: Any, weights: Any, x: Any) -> Any:
     return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, weights, x)
 
 
-def _avx2(builder: Any, x: Any, weights: Any, sums: Any) -> Any:
-    """Moving x's sign to the weights leaves an unsigned factor under 128, so pairs of products fit in 16 bits."""
-    x, weights, words = _as_bytes(builder, x), _as_bytes(builder, weights), ir.VectorType(I16, 16)
-    size = call(builder, "llvm.abs.v32i8", x.type, x, ir.IntType(1)(0))
-    signed = call(builder, "llvm.x86.avx2.psign.b", x.type, weights, x)
-    pairs = call(builder, "llvm.x86.avx2.pmadd.ub.sw", words, size, signed)
-    return builder.add(sums, call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, pairs, words(1)))
+def _pairs(builder: Any, unsigned: Any, signed: Any) -> Any:
+    return call(builder, "llvm.x86.avx2.pmadd.ub.sw", SHORTS, _as_bytes(builder, unsigned), _as_bytes(builder, signed))
 
 
-def _neon(builder: Any, x: Any, weights: Any, sums: Any) -> Any:
+def _avx2(builder: Any, sums: Any, *words: Any) -> Any:
+    """The short sums may wrap around on the way, since they end in range."""
+    weights, (*x, correction) = words[:WEIGHT_WORDS], words[WEIGHT_WORDS:]
+    products = (_pairs(builder, *pair) for pair in zip(weights, x, strict=True))
+    short = reduce(builder.add, products, builder.bitcast(correction, SHORTS))
+    return builder.add(sums, call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, short, SHORTS(1)))
+
+
+def _neon(builder: Any, sums: Any, weights: Any, x: Any) -> Any:
     operands = _as_bytes(builder, weights), _as_bytes(builder, x)
     return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, *operands)
 
 
-def _portable(builder: Any, x: Any, weights: Any, sums: Any) -> Any:
+def _portable(builder: Any, sums: Any, weights: Any, x: Any) -> Any:
     for shift in (0, 8, 16, 24):
         a, b = (builder.ashr(builder.shl(vector, INTS(shift)), INTS(24)) for vector in (x, weights))
         sums = builder.add(sums, builder.mul(a, b))

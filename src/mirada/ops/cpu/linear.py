@@ -7,7 +7,7 @@ from mirada.ops.cpu.functions import activate
 from mirada.ops.cpu.kernel import Kernel
 from mirada.ops.cpu.memory import Pointer, fields, floats, record_at
 from mirada.ops.cpu.target import LANES, PANEL, TILE_ROWS
-from mirada.ops.cpu.tile import CACHE_LINE, multiply_panel
+from mirada.ops.cpu.tile import A_BYTES_PER_STEP, CACHE_LINE, multiply_panel
 from mirada.ops.cpu.vectors import ITEM_BYTES, load, store
 
 # A panel is `steps` rows long, and in 8 bits has `tail` rows more.
@@ -18,12 +18,12 @@ SCRATCH_BYTES = BLOCK_ROWS * PANEL * 4
 # A panel is read in slabs. While one is multiplied by every row, the next is prefetched. Few rows wait for memory, and
 # want slabs that fit the first-level cache; many rows wait for arithmetic, and want long runs from the second level.
 FEW_ROWS = 48
-SMALL_SLAB, LARGE_SLAB = 8 * 2**10, 256 * 2**10
+SMALL_SLAB, LARGE_SLAB = 16 * 2**10, 256 * 2**10
 
 
 @cache
 def linear_kernel(storage: str) -> Kernel:
-    step_bytes = PANEL * ITEM_BYTES[storage]
+    step_bytes, x_bytes = PANEL * ITEM_BYTES[storage], A_BYTES_PER_STEP[storage]
 
     def linear(address: int, first: int, last: int, panel: int, scratch: int) -> None:
         op = record_at(address, LINEAR)
@@ -37,7 +37,7 @@ def linear_kernel(storage: str) -> Kernel:
             for tile in range(tiles):
                 row = first + tile * TILE_ROWS
                 rows = min(TILE_ROWS, last - row)
-                x, sums = op.x + row * x_stride + start * 4, scratch + (row - first) * PANEL * 4
+                x, sums = op.x + row * x_stride + start * x_bytes, scratch + (row - first) * PANEL * 4
                 ahead = slab + depth * step_bytes + depth * step_bytes * tile // tiles
                 outliers = tail - 1 if ends else -1
                 operands = (x, x_stride, slab, step_bytes, sums, PANEL * 4, depth, start, ahead, pace, outliers)

@@ -14,9 +14,9 @@ from functools import cache
 import numpy as np
 
 from mirada.ops.cpu.compiler import inlined
-from mirada.ops.cpu.dots import WEIGHT_OFFSET
+from mirada.ops.cpu.dots import SHORT_SUMS, WEIGHT_OFFSET, store_x, x_words
 from mirada.ops.cpu.kernel import Kernel
-from mirada.ops.cpu.memory import Pointer, fields, floats, integers, record_at, words
+from mirada.ops.cpu.memory import Pointer, address_of, fields, floats, integers, record_at, words
 from mirada.ops.cpu.target import LANES, PANEL
 from mirada.ops.cpu.tile import COMMON, OFFSET, OUTLIERS, SCALE
 from mirada.ops.cpu.vectors import (
@@ -30,16 +30,22 @@ from mirada.ops.cpu.vectors import (
     load_stored,
     maximum,
     multiply_add,
-    rounded,
     splat,
+    square_root,
     store,
-    store_bytes,
+    sums_of_four,
     total,
 )
 
 GROUP = 64  # channels that are rotated together; inputs are padded with zeros to a multiple of it
-TINY = 1e-30
+GROUP_WORDS = x_words(GROUP)  # word i has its channels i, 16 + i, 32 + i and 48 + i
+TINY = 1e-15
+ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, and leaves that in the low bits
 
+# A short sum is at most the product of its two runs' lengths, and rounding adds under 1.5 to a length: 181² < 2¹⁵.
+LONGEST_RUN = 179.5
+
+Four = tuple[Vector, Vector, Vector, Vector]
 MEASURING = fields("panels count inputs y")
 WEIGHTS = fields("panels y inputs padded means factors outliers outlier_count")
 ACTIVATIONS = fields("x y inputs padded y_stride means factors outliers outlier_count")
@@ -86,15 +92,17 @@ def weights_kernel(storage: str) -> Kernel:
             if channel % GROUP == GROUP - 1:
                 _rotate_down(rotated + (channel + 1 - GROUP) * PANEL)
         for column in range(0, PANEL, LANES):
-            peaks = splat(TINY)
-            for channel in range(op.padded):
-                peaks = maximum(peaks, absolute(load(rotated + (channel * PANEL + column), LANES)))
-            up = 127.0 / peaks
+            peaks, squares = splat(TINY), splat(0.0)
+            for first in range(0, steps, 4):
+                low, high = splat(0.0), splat(0.0)
+                for step in range(first, first + 4):
+                    a, b, c, d = _word(rotated + column, step)
+                    peaks, low, high = maximum(peaks, _peak(a, b, c, d)), low + (a * a + b * b), high + (c * c + d * d)
+                squares = maximum(squares, maximum(low, high))
+            peaks = _within_short_sums(peaks, squares)
             for step in range(steps):
-                a, b, c, d = _four(rotated + (4 * step * PANEL + column), PANEL)
-                store(
-                    y + (step * PANEL + column), interleave_bytes(a * up, b * up, c * up, d * up, WEIGHT_OFFSET), LANES
-                )
+                a, b, c, d = _round(_word(rotated + column, step), 127.0 / peaks, WEIGHT_OFFSET)
+                store(y + (step * PANEL + column), interleave_bytes(a, b, c, d), LANES)
             store(y + (steps * PANEL + column), peaks * (1 / (127 * GROUP)), LANES)  # the two rotations' gain too
             for number in range(op.outlier_count):
                 channel = integers(op.outliers)[number]
@@ -106,16 +114,11 @@ def weights_kernel(storage: str) -> Kernel:
 
 def _activations(address: int, first: int, last: int, _: int, scratch: int) -> None:
     op = record_at(address, ACTIVATIONS)
-    inputs, padded, means, factors, rotated = (
-        op.inputs,
-        op.padded,
-        floats(op.means),
-        floats(op.factors),
-        floats(scratch),
-    )
+    inputs, padded, rotated = op.inputs, op.padded, floats(scratch)
+    means, factors = floats(op.means), floats(op.factors)
     for row in range(first, last):
         x, y = floats(op.x) + row * inputs, floats(op.y) + row * op.y_stride
-        common, peaks = splat(0.0), splat(TINY)
+        common, peaks, squares = splat(0.0), splat(TINY), splat(0.0)
         for i in range(0, padded, GROUP):
             a, b = load(x + i, inputs - i), load(x + (i + LANES), inputs - i - LANES)
             c, d = load(x + (i + 2 * LANES), inputs - i - 2 * LANES), load(x + (i + 3 * LANES), inputs - i - 3 * LANES)
@@ -123,24 +126,54 @@ def _activations(address: int, first: int, last: int, _: int, scratch: int) -> N
             common = common + (multiply_add(a, e, b * f) + multiply_add(c, g, d * h))
             e, f, g, h = _four(factors + i, LANES)
             a, b, c, d = _butterflies(hadamard(a * e), hadamard(b * f), hadamard(c * g), hadamard(d * h))
-            peaks = maximum(peaks, maximum(maximum(absolute(a), absolute(b)), maximum(absolute(c), absolute(d))))
+            peaks = maximum(peaks, _peak(a, b, c, d))
+            if SHORT_SUMS:
+                # Two products with unsigned weights must fit in 16 bits too: 255 × 128 < 2¹⁵.
+                peaks = maximum(peaks, maximum(absolute(a + b), absolute(c + d)))
+                low, high = sums_of_four(multiply_add(a, a, b * b)), sums_of_four(multiply_add(c, c, d * d))
+                squares = maximum(squares, maximum(low, high))
             _put_four(rotated + i, LANES, a, b, c, d)
-        peak = largest(peaks)
+        peak = largest(_within_short_sums(peaks, squares))
         up, sums = splat(127.0 / peak), splat(0.0)
         for i in range(0, padded, GROUP):
-            a, b, c, d = _four(rotated + i, LANES)
-            a, b, c, d = rounded(a * up), rounded(b * up), rounded(c * up), rounded(d * up)
-            sums = sums + ((a + b) + (c + d))
-            store_bytes(y + i // 4, a, b, c, d)
-        tail = y + padded // 4
-        tail[SCALE], tail[COMMON] = peak / 127.0, total(common)
-        words(op.y)[row * op.y_stride + padded // 4 + OFFSET] = WEIGHT_OFFSET * np.int32(total(sums))
+            a, b, c, d = _round(_four(rotated + i, LANES), up, 0)
+            if not SHORT_SUMS:  # those have a correction each
+                sums = sums + (((a - ROUNDER) + (b - ROUNDER)) + ((c - ROUNDER) + (d - ROUNDER)))
+            store_x(y, interleave_bytes(a, b, c, d))
+            y = y + GROUP_WORDS
+        y[SCALE], y[COMMON] = peak / 127.0, total(common)
+        words(address_of(y))[OFFSET] = WEIGHT_OFFSET * np.int32(total(sums))
         for number in range(op.outlier_count):
-            tail[OUTLIERS + number] = x[integers(op.outliers)[number]]
+            y[OUTLIERS + number] = x[integers(op.outliers)[number]]
 
 
 @inlined
-def _four(start: Pointer, stride: int) -> tuple[Vector, Vector, Vector, Vector]:
+def _peak(a: Vector, b: Vector, c: Vector, d: Vector) -> Vector:
+    return maximum(maximum(absolute(a), absolute(b)), maximum(absolute(c), absolute(d)))
+
+
+@inlined
+def _within_short_sums(peaks: Vector, squares: Vector) -> Vector:
+    """The size that becomes 127, given the largest number and the largest squared length of a run."""
+    return maximum(peaks, square_root(squares) * (127 / LONGEST_RUN)) if SHORT_SUMS else peaks
+
+
+@inlined
+def _round(four: Four, scale: Vector, offset: int) -> Four:
+    a, b, c, d = four
+    rounder = splat(ROUNDER + offset)
+    a, b = multiply_add(a, scale, rounder), multiply_add(b, scale, rounder)
+    return a, b, multiply_add(c, scale, rounder), multiply_add(d, scale, rounder)
+
+
+@inlined
+def _word(rows: Pointer, step: int) -> Four:
+    """The four channels that share a word, from [channel, PANEL]."""
+    return _four(rows + (step // LANES * GROUP + step % LANES) * PANEL, LANES * PANEL)
+
+
+@inlined
+def _four(start: Pointer, stride: int) -> Four:
     return (
         load(start, LANES),
         load(start + stride, LANES),
@@ -158,7 +191,7 @@ def _put_four(start: Pointer, stride: int, a: Vector, b: Vector, c: Vector, d: V
 
 
 @inlined
-def _butterflies(a: Vector, b: Vector, c: Vector, d: Vector) -> tuple[Vector, Vector, Vector, Vector]:
+def _butterflies(a: Vector, b: Vector, c: Vector, d: Vector) -> Four:
     """The Hadamard transform of size 4."""
     a, b, c, d = a + b, a - b, c + d, c - d
     return a + c, b + d, a - c, b - d

@@ -14,6 +14,7 @@ from torch import Tensor
 from mirada.errors import InputError
 from mirada.ops.batch import Batch, Context
 from mirada.ops.cpu import attention, linear, quantising, rowwise
+from mirada.ops.cpu.dots import x_words
 from mirada.ops.cpu.functions import ACTIVATIONS
 from mirada.ops.cpu.kernel import Kernel
 from mirada.ops.cpu.packing import STORAGE, Packed, Quantised
@@ -218,7 +219,7 @@ class Recording:
 
     def _quantise(self, x: Buffer, weights: Quantised) -> Buffer:
         padded, outliers = len(weights.means), weights.outliers
-        width = padded // 4 + OUTLIERS + len(outliers)
+        width = x_words(padded) + OUTLIERS + len(outliers)
         y = Buffer(x.rows, width + -width % LANES)
         self._scratch_bytes = max(self._scratch_bytes, 4 * padded)
         parts = {

@@ -4,6 +4,7 @@ It multiplies a few rows of A by up to 64 columns of B, with the sums held in re
 dimension in order, whatever the tile's shape, which is why a row gives the same bits alone and in a batch.
 """
 
+from itertools import product
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -11,13 +12,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mirada.ops.cpu.dots import emit_dot
+from mirada.ops.cpu.dots import SHORT_SUMS, WEIGHT_WORDS, X_WORDS, emit_dot
 from mirada.ops.cpu.memory import I32, I64, emit_prefetch
 from mirada.ops.cpu.target import LANES, PANEL, TARGET, TILE_ROWS
 from mirada.ops.cpu.vectors import FLOATS, INTS, ITEM_BYTES, emit_multiply_add, emit_splat, emit_widen, stored_vector
 
 CACHE_LINE = 64
 FLOAT = ir.FloatType()
+A_BYTES_PER_STEP = dict.fromkeys(ITEM_BYTES, 4) | {"int8": 4 * X_WORDS // WEIGHT_WORDS}
 
 # A row of 8-bit A is followed by these floats, and a panel of 8-bit B by a row of scales and a row for each outlier.
 SCALE, OFFSET, COMMON, OUTLIERS = range(4)
@@ -32,8 +34,9 @@ class Operands(NamedTuple):
     b_stride: Any
     c: Any
     c_stride: Any
-    depth: Any  # steps along the inner dimension, each over one float or four bytes
+    depth: Any  # steps along the inner dimension, each over one row of b
     resume: Any
+    b_rows: Any = None  # in place of a stride: a table of where each row of b starts, in floats
     ahead: Any = None  # memory to prefetch meanwhile
     pace: Any = None  # bytes of it for each cache line of b
     outliers: Any = None  # for 8 bits: how many there are, once `depth` reaches the end; until then, -1
@@ -44,7 +47,8 @@ def multiply_panel(_: Any, storage: Any, rows: Any, operands: Any) -> Any:
     """A tile across one whole panel of stored weights."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        values = Operands(*cgutils.unpack_tuple(builder, args[2]))
+        *common, ahead, pace, outliers = cgutils.unpack_tuple(builder, args[2])
+        values = Operands(*common)._replace(ahead=ahead, pace=pace, outliers=outliers)
         _emit_any_shape(builder, args[1], I64(PANEL // LANES), [PANEL // LANES], storage.literal_value, values)
 
     return types.void(storage, types.int64, types.UniTuple(types.int64, 11)), emit
@@ -52,13 +56,13 @@ def multiply_panel(_: Any, storage: Any, rows: Any, operands: Any) -> Any:
 
 @intrinsic
 def multiply_floats(_: Any, rows: Any, vectors: Any, operands: Any) -> Any:
-    """A tile across one to four vectors of float32."""
+    """A tile across one to four vectors of float32, whose rows may lie anywhere."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         values = Operands(*cgutils.unpack_tuple(builder, args[2]))
         _emit_any_shape(builder, args[0], args[1], [1, 2, 3, 4], "float32", values)
 
-    return types.void(types.int64, types.int64, types.UniTuple(types.int64, 8)), emit
+    return types.void(types.int64, types.int64, types.UniTuple(types.int64, 9)), emit
 
 
 def _emit_any_shape(builder: Any, rows: Any, vectors: Any, widths: list[int], storage: str, at: Operands) -> None:
@@ -88,48 +92,61 @@ class _Strip:
 
     def __init__(self, builder: Any, rows: int, vectors: int, number: Any, at: Operands) -> None:
         self.builder, self.rows, self.vectors, self.number, self.at = builder, rows, vectors, number, at
-        self.sums = {
-            (r, v): cgutils.alloca_once_value(builder, FLOATS(None)) for r in range(rows) for v in range(vectors)
-        }
+        self.sums: dict[tuple[int, int], Any] = {}
 
     def emit(self, storage: str) -> None:
         builder, at = self.builder, self.at
         c = self._offset(at.c, (self.number, self.vectors * LANES * 4))
-        homes = {(r, v): self._offset(c, (r, at.c_stride), (v, LANES * 4)) for r, v in self.sums}
-        with builder.if_then(builder.icmp_signed("!=", at.resume, I64(0))):
-            for place, home in homes.items():
-                builder.store(self._read(home, FLOATS), self.sums[place])
+        homes = {
+            place: self._offset(c, (place[0], at.c_stride), (place[1], LANES * 4))
+            for place in product(range(self.rows), range(self.vectors))
+        }
+        for place, home in homes.items():
+            if storage == "int8" and SHORT_SUMS:  # the weights of a long dot take the registers
+                self.sums[place] = builder.inttoptr(home, FLOATS.as_pointer())
+            else:
+                self.sums[place] = cgutils.alloca_once(builder, FLOATS)
+        with builder.if_else(builder.icmp_signed("!=", at.resume, I64(0))) as branches:
+            for branch, resumes in zip(branches, (True, False), strict=True):
+                with branch:
+                    for place, home in homes.items():
+                        builder.store(self._read(home, FLOATS) if resumes else FLOATS(None), self.sums[place])
         self._multiply(storage, at.a, at.b, at.depth, prefetch=at.ahead is not None)
         if storage == "int8":
             with builder.if_then(builder.icmp_signed(">=", at.outliers, I64(0))):
-                self._leave_integers(self._offset(at.a, (at.depth, 4)), self._offset(at.b, (at.depth, at.b_stride)))
+                a_end = self._offset(at.a, (at.depth, A_BYTES_PER_STEP[storage]))
+                self._leave_integers(a_end, self._offset(at.b, (at.depth, at.b_stride)))
         for place, home in homes.items():
             builder.store(builder.load(self.sums[place]), builder.inttoptr(home, FLOATS.as_pointer()), align=4)
 
     def _multiply(self, storage: str, a: Any, b: Any, depth: Any, prefetch: bool) -> None:
         builder, stored, vector_bytes = self.builder, stored_vector(storage), LANES * ITEM_BYTES[storage]
+        steps, words = (WEIGHT_WORDS, X_WORDS) if storage == "int8" else (1, 1)  # in each turn of the loop
         b = self._offset(b, (self.number, self.vectors * vector_bytes))
-        with cgutils.for_range(builder, depth) as steps:
+        with cgutils.for_range_slice(builder, I64(0), depth, I64(steps)) as (step, _):
             if prefetch:
-                self._prefetch(steps.index, self.vectors * vector_bytes)
-            row_of_b = self._offset(b, (steps.index, self.at.b_stride))
-            bs = [self._read(self._offset(row_of_b, (v, vector_bytes)), stored) for v in range(self.vectors)]
-            bs = bs if storage == "int8" else [emit_widen(builder, each, storage) for each in bs]
+                self._prefetch(step, steps, self.vectors * vector_bytes)
+            starts = [builder.add(b, self._row_of_b(builder.add(step, I64(s)))) for s in range(steps)]
+            bs = [
+                [self._read(self._offset(at, (v, vector_bytes)), stored) for at in starts] for v in range(self.vectors)
+            ]
+            bs = bs if storage == "int8" else [emit_widen(builder, each, storage) for (each,) in bs]
             for r in range(self.rows):
-                x = self._of_row(self._offset(a, (steps.index, 4)), r, I32 if storage == "int8" else FLOAT)
+                places = [self._offset(a, (step, A_BYTES_PER_STEP[storage]), (word, 4)) for word in range(words)]
+                x = [self._of_row(place, r, I32 if storage == "int8" else FLOAT) for place in places]
                 for v in range(self.vectors):
                     old = builder.load(self.sums[r, v])
                     if storage == "int8":
                         new = builder.bitcast(emit_dot(builder, x, bs[v], builder.bitcast(old, INTS)), FLOATS)
                     else:
-                        new = emit_multiply_add(builder, x, bs[v], old)
+                        new = emit_multiply_add(builder, x[0], bs[v], old)
                     builder.store(new, self.sums[r, v])
 
-    def _prefetch(self, step: Any, step_bytes: int) -> None:
+    def _prefetch(self, step: Any, steps: int, step_bytes: int) -> None:
         builder, at = self.builder, self.at
         done = builder.mul(self._offset(step, (self.number, at.depth)), I64(step_bytes))
         reached = builder.add(at.ahead, builder.lshr(builder.mul(done, at.pace), I64(CACHE_LINE.bit_length() - 1)))
-        for line in range(-(-step_bytes // CACHE_LINE)):
+        for line in range(-(-steps * step_bytes // CACHE_LINE)):
             emit_prefetch(builder, self._offset(reached, (line, at.pace)))
 
     def _leave_integers(self, a: Any, b: Any) -> None:
@@ -147,6 +164,11 @@ class _Strip:
         self._multiply(
             "float32", self._offset(a, (OUTLIERS, 4)), builder.add(b, self.at.b_stride), self.at.outliers, False
         )
+
+    def _row_of_b(self, step: Any) -> Any:
+        if self.at.b_rows is None:
+            return self.builder.mul(step, self.at.b_stride)
+        return self.builder.mul(self._read(self._offset(self.at.b_rows, (step, 8)), I64), I64(4))
 
     def _of_row(self, address: Any, row: int, kind: Any) -> Any:
         return emit_splat(self.builder, self._read(self._offset(address, (row, self.at.a_stride)), kind))

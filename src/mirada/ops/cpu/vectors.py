@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from mirada.ops.cpu.memory import I8, I32, I64, call
+from mirada.ops.cpu.memory import I32, I64, call
 from mirada.ops.cpu.target import LANES, TARGET
 
 Vector: TypeAlias = Any
@@ -124,14 +124,9 @@ def absolute(_: Any, x: Any) -> Any:
     return vector(x), _on_vectors(lambda builder, x: call(builder, "llvm.fabs.v16f32", FLOATS, x))
 
 
-def _emit_rounded(builder: Any, x: Any) -> Any:
-    rounder = FLOATS(1.5 * 2**23)  # so large that adding it leaves no bits for a fraction
-    return builder.fsub(builder.fadd(x, rounder), rounder)
-
-
-@intrinsic
-def rounded(_: Any, x: Any) -> Any:
-    return vector(x), _on_vectors(_emit_rounded)
+def _partners(builder: Any, x: Any, bit: int) -> Any:
+    """Swap the lanes whose numbers differ in this bit."""
+    return builder.shuffle_vector(x, x, INTS([lane ^ bit for lane in range(LANES)]))
 
 
 @intrinsic
@@ -140,38 +135,39 @@ def hadamard(_: Any, x: Any) -> Any:
 
     def emit(builder: Any, x: Any) -> Any:
         for bit in (1, 2, 4, 8):
-            partners = builder.shuffle_vector(x, x, INTS([lane ^ bit for lane in range(LANES)]))
-            x = emit_multiply_add(builder, x, FLOATS([-1.0 if lane & bit else 1.0 for lane in range(LANES)]), partners)
+            signs = FLOATS([-1.0 if lane & bit else 1.0 for lane in range(LANES)])
+            x = emit_multiply_add(builder, x, signs, _partners(builder, x, bit))
         return x
 
     return vector(x), _on_vectors(emit)
 
 
 @intrinsic
-def interleave_bytes(_: Any, a: Any, b: Any, c: Any, d: Any, offset: Any) -> Any:
-    """Round four vectors, add `offset`, and make each lane's bits the four bytes from that lane."""
+def interleave_bytes(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Make each lane's bits the lowest bytes of that lane's four."""
 
     def emit(builder: Any, *values: Any) -> Any:
-        bits = INTS(0)
-        for number, value in enumerate(values[:4]):
-            byte = builder.and_(builder.fptosi(builder.fadd(_emit_rounded(builder, value), values[4]), INTS), INTS(255))
-            bits = builder.or_(bits, builder.shl(byte, INTS(8 * number)))
-        return builder.bitcast(bits, FLOATS)
+        low = [builder.and_(builder.bitcast(value, INTS), INTS(255)) for value in values]
+        return builder.bitcast(reduce(builder.or_, (builder.shl(x, INTS(8 * n)) for n, x in enumerate(low))), FLOATS)
 
-    return vector(a, b, c, d, offset), _on_vectors(emit)
+    return vector(a, b, c, d), _on_vectors(emit)
 
 
 @intrinsic
-def store_bytes(_: Any, pointer: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    """Write four vectors of whole numbers as 64 signed bytes."""
+def sums_of_four(_: Any, x: Any) -> Any:
+    """Each lane gets the sum of its run of four lanes."""
 
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        kind = ir.VectorType(I8, LANES)
-        for number, value in enumerate(args[1:]):
-            target = builder.bitcast(builder.gep(args[0], [I64(4 * number)]), kind.as_pointer())
-            builder.store(builder.trunc(builder.fptosi(value, INTS), kind), target, align=4)
+    def emit(builder: Any, x: Any) -> Any:
+        for bit in (1, 2):
+            x = builder.fadd(x, _partners(builder, x, bit))
+        return x
 
-    return types.void(pointer, a, b, c, d), emit
+    return vector(x), _on_vectors(emit)
+
+
+@intrinsic
+def square_root(_: Any, x: Any) -> Any:
+    return vector(x), _on_vectors(lambda builder, x: call(builder, "llvm.sqrt.v16f32", FLOATS, x))
 
 
 @intrinsic
@@ -187,7 +183,7 @@ def _across_lanes(combine: Callable[..., Any]) -> Any:
 
     def emit(builder: Any, x: Any) -> Any:
         def fold(x: Any, distance: int) -> Any:
-            return combine(builder, x, builder.shuffle_vector(x, x, INTS([lane ^ distance for lane in range(LANES)])))
+            return combine(builder, x, _partners(builder, x, distance))
 
         return builder.extract_element(reduce(fold, (8, 4, 2, 1), x), I32(0))
 
@@ -268,21 +264,28 @@ def load_strided(_: Any, storage: Any, address: Any, stride: Any, count: Any) ->
 
 
 @intrinsic
-def transpose(_: Any, source: Any, offsets: Any, count: Any, target: Any, stride: Any) -> Any:
-    """Read `count` floats at each of 16 `source + offsets[i]`, and write them as the columns of 16 rows of `target`."""
+def transpose(_: Any, source: Any, offsets: Any, target: Any, stride: Any) -> Any:
+    """Read 4 floats at each of 8 `source + offsets[i]`, and write them as the columns of 4 rows of `target`.
+
+    Every shuffle stays within 128 bits, where all targets are quick.
+    """
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        source, offsets, count, target, stride = args
-        starts = [builder.load(builder.gep(offsets, [I64(row)]), typ=I64) for row in range(LANES)]
-        rows = [_emit_load(builder, builder.gep(source, [start]), count) for start in starts]
-        for bit in (8, 4, 2, 1):  # swap this bit of the row number with the same bit of the lane number
-            low = INTS([LANES + lane - bit if lane & bit else lane for lane in range(LANES)])
-            high = INTS([LANES + lane if lane & bit else lane + bit for lane in range(LANES)])
-            rows = [
-                builder.shuffle_vector(rows[row & ~bit], rows[row | bit], high if row & bit else low)
-                for row in range(LANES)
-            ]
-        for number, row in enumerate(rows):
-            _emit_store(builder, builder.gep(target, [builder.mul(stride, I64(number))]), row, I64(LANES))
+        source, offsets, target, stride = args
+        four, order = ir.VectorType(ir.FloatType(), 4), ir.VectorType(I32, 8)
 
-    return types.void(source, offsets, types.int64, target, types.int64), emit
+        def read(row: int) -> Any:
+            start = builder.gep(source, [builder.load(builder.gep(offsets, [I64(row)]), typ=I64)])
+            return builder.load(builder.bitcast(start, four.as_pointer()), align=4, typ=four)
+
+        def mix(first: Any, second: Any, lanes: list[int]) -> list[Any]:
+            orders = ([lane + start + half for half in (0, 4) for lane in lanes] for start in (0, 2))
+            return [builder.shuffle_vector(first, second, order(each)) for each in orders]
+
+        a, b, c, d = (builder.shuffle_vector(read(row), read(row + 4), order(list(range(8)))) for row in range(4))
+        pairs = zip(mix(a, b, [0, 8, 1, 9]), mix(c, d, [0, 8, 1, 9]), strict=True)
+        for number, row in enumerate(row for pair in pairs for row in mix(*pair, [0, 1, 8, 9])):
+            place = builder.gep(target, [builder.mul(stride, I64(number))])
+            builder.store(row, builder.bitcast(place, row.type.as_pointer()), align=4)
+
+    return types.void(source, offsets, target, types.int64), emit
