@@ -156,7 +156,7 @@ def _multiply(
     for start in range(0, columns, PANEL):
         vectors = (min(PANEL, columns - start) + LANES - 1) // LANES
         at_a, at_b, at_c = address_of(a), address_of(b + start), address_of(c + start)
-        operands = at_a, 4 * a_stride, at_b, 0, at_c, 4 * c_stride, depth, resume, address_of(b_rows)
+        operands = at_a, 4 * a_stride, at_b, at_c, 4 * c_stride, depth, resume, address_of(b_rows)
         multiply_floats(rows, vectors, operands)
 
 

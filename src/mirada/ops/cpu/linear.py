@@ -1,4 +1,4 @@
-"""The linear layer, over weights packed as [panel, input, 64 outputs], with bias, activation, gate and residual."""
+"""The linear layer, over weights packed in panels of 64 outputs, with bias, activation, gate and residual."""
 
 from functools import cache
 
@@ -7,28 +7,30 @@ from mirada.ops.cpu.functions import activate
 from mirada.ops.cpu.kernel import Kernel
 from mirada.ops.cpu.memory import Pointer, fields, floats, record_at
 from mirada.ops.cpu.target import LANES, PANEL, TILE_ROWS
-from mirada.ops.cpu.tile import A_BYTES_PER_STEP, CACHE_LINE, multiply_panel
+from mirada.ops.cpu.tile import A_BYTES_PER_STEP, CACHE_LINE, ROWS_ACROSS, multiply_panel
 from mirada.ops.cpu.vectors import ITEM_BYTES, load, store
 
 # A panel is `steps` rows long, and in 8 bits has `tail` rows more.
-LINEAR = fields("x x_stride weight steps tail y outputs bias activation times times_stride plus")
+LINEAR = fields("x x_stride weight plane steps tail y outputs bias activation times times_stride plus")
 BLOCK_ROWS = 192
 SCRATCH_BYTES = BLOCK_ROWS * PANEL * 4
 
 # A panel is read in slabs. While one is multiplied by every row, the next is prefetched. Few rows wait for memory, and
 # want slabs that fit the first-level cache; many rows wait for arithmetic, and want long runs from the second level.
 FEW_ROWS = 48
-SMALL_SLAB, LARGE_SLAB = 16 * 2**10, 256 * 2**10
+SMALL_SLAB, LARGE_SLAB = 4 * 2**10, 64 * 2**10  # bytes in each plane
+NEAR = 512  # rows that take the whole panel in one strip need no slabs, and prefetch just this far ahead
 
 
 @cache
 def linear_kernel(storage: str) -> Kernel:
-    step_bytes, x_bytes = PANEL * ITEM_BYTES[storage], A_BYTES_PER_STEP[storage]
+    step_bytes, x_bytes = LANES * ITEM_BYTES[storage], A_BYTES_PER_STEP[storage]
 
     def linear(address: int, first: int, last: int, panel: int, scratch: int) -> None:
         op = record_at(address, LINEAR)
         tiles = (last - first + TILE_ROWS - 1) // TILE_ROWS
-        slab_depth = (SMALL_SLAB if last - first <= FEW_ROWS else LARGE_SLAB) // step_bytes
+        across = last - first <= ROWS_ACROSS
+        slab_depth = op.steps if across else (SMALL_SLAB if last - first <= FEW_ROWS else LARGE_SLAB) // step_bytes
         pace = (CACHE_LINE + tiles - 1) // tiles
         steps, x_stride, tail = op.steps, op.x_stride * 4, op.tail
         for start in range(0, steps, slab_depth):
@@ -38,9 +40,9 @@ def linear_kernel(storage: str) -> Kernel:
                 row = first + tile * TILE_ROWS
                 rows = min(TILE_ROWS, last - row)
                 x, sums = op.x + row * x_stride + start * x_bytes, scratch + (row - first) * PANEL * 4
-                ahead = slab + depth * step_bytes + depth * step_bytes * tile // tiles
+                ahead = slab + (NEAR if across else depth * step_bytes + depth * step_bytes * tile // tiles)
                 outliers = tail - 1 if ends else -1
-                operands = (x, x_stride, slab, step_bytes, sums, PANEL * 4, depth, start, ahead, pace, outliers)
+                operands = (x, x_stride, slab, sums, PANEL * 4, depth, start, op.plane, ahead, pace, outliers)
                 multiply_panel(storage, rows, operands)
                 if ends:
                     _finish(address, floats(sums), row, rows, panel * PANEL)

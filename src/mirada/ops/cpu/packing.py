@@ -1,4 +1,7 @@
-"""Weights as the kernels read them: matrices in panels of 64 outputs, as they were stored or in 8 bits."""
+"""Weights as the kernels read them: matrices in panels of 64 outputs, as they were stored or in 8 bits.
+
+Each quarter of a panel lies in a plane of its own, because a core reads memory faster from four places than from one.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +16,7 @@ from mirada.ops.cpu.compiler import inlined
 from mirada.ops.cpu.kernel import Kernel
 from mirada.ops.cpu.memory import Pointer, fields, halves, record_at, words
 from mirada.ops.cpu.program import Instruction, Program
-from mirada.ops.cpu.target import LANES, PANEL
+from mirada.ops.cpu.target import LANES, PANEL, PLANES
 from mirada.ops.cpu.team import team
 from mirada.ops.slabs import Slabs
 
@@ -25,22 +28,22 @@ PACKING = fields("matrix y inputs outputs input_stride output_stride wide")
 
 @dataclass(frozen=True)
 class Packed:
-    panels: Tensor  # [panel, input, 64], with zeros past the last output
+    panels: Tensor  # [plane, panel, input, 16], with zeros past the last output
     outputs: int
 
     @property
     def inputs(self) -> int:
-        return self.panels.shape[1]
+        return self.panels.shape[2]
 
     def unpack(self) -> Tensor:
-        return self.panels.transpose(1, 2).reshape(-1, self.inputs)[: self.outputs].contiguous()
+        return self.panels.permute(1, 0, 3, 2).reshape(-1, self.inputs)[: self.outputs].contiguous()
 
 
 @dataclass(frozen=True)
 class Quantised:
     """`quantising` explains the parts."""
 
-    panels: Tensor  # [panel, padded / 4 + 1 + outliers, 64], in words
+    panels: Tensor  # [plane, panel, padded / 4 + 1 + outliers, 16], in words
     outputs: int
     inputs: int
     means: np.ndarray  # [padded]
@@ -58,16 +61,23 @@ class Packer:
     def pack(self, matrix: Tensor, passing: bool = False) -> Packed:
         """matrix is [output, input]. A `passing` copy takes no place in the slabs."""
         (outputs, inputs), (output_stride, input_stride) = matrix.shape, matrix.stride()
-        panels = (Slabs(0) if passing else self._slabs).take((-(-outputs // PANEL), inputs, PANEL), matrix.dtype)
+        count = -(-outputs // PANEL)
+        panels = (Slabs(0) if passing else self._slabs).take((PLANES, count, inputs, LANES), matrix.dtype)
         sizes = {"inputs": inputs, "outputs": outputs, "input_stride": input_stride, "output_stride": output_stride}
-        self._run(PACK, len(panels), 1, matrix=matrix, y=panels, wide=STORAGE[matrix.dtype] == "float32", **sizes)
+        self._run(PACK, count, 1, matrix=matrix, y=panels, wide=STORAGE[matrix.dtype] == "float32", **sizes)
         return Packed(panels, outputs)
 
     def quantise(self, packed: Packed) -> Quantised:
-        storage, inputs, count = STORAGE[packed.panels.dtype], packed.inputs, len(packed.panels)
+        storage, inputs, count = STORAGE[packed.panels.dtype], packed.inputs, packed.panels.shape[1]
         measured = np.zeros((inputs, 3, LANES), np.float32)
         self._run(
-            quantising.measure_kernel(storage), inputs, 64, panels=packed.panels, count=count, inputs=inputs, y=measured
+            quantising.measure_kernel(storage),
+            inputs,
+            64,
+            panels=packed.panels,
+            count=PLANES * count,
+            inputs=inputs,
+            y=measured,
         )
         means, squares = measured[:, :2].sum(-1, np.float64).T / packed.outputs
         spreads, peaks = np.sqrt(np.maximum(squares - means**2, 0)), measured[:, 2].max(-1)
@@ -80,10 +90,12 @@ class Packer:
         table[:, :inputs] = means, balance, 1 / balance
         table[1:, outliers] = 0
         padded = table.shape[1]
-        panels = self._slabs.take((count, padded // 4 + 1 + len(outliers), PANEL), torch.int32)
+        panels = self._slabs.take((PLANES, count, padded // 4 + 1 + len(outliers), LANES), torch.int32)
         parts = {"means": table[0], "factors": table[2], "outliers": outliers, "outlier_count": len(outliers)}
-        kernel, scratch = quantising.weights_kernel(storage), 4 * padded * PANEL
-        self._run(kernel, count, 1, scratch, panels=packed.panels, y=panels, inputs=inputs, padded=padded, **parts)
+        kernel, scratch = quantising.weights_kernel(storage), 4 * padded * LANES
+        self._run(
+            kernel, PLANES * count, 1, scratch, panels=packed.panels, y=panels, inputs=inputs, padded=padded, **parts
+        )
         return Quantised(panels, packed.outputs, inputs, table[0], table[1], outliers)
 
     def _run(self, kernel: Kernel, rows: int, block: int, scratch_bytes: int = 0, **arguments: Any) -> None:
@@ -103,11 +115,12 @@ def _pack(address: int, panel: int, _: int, __: int, scratch: int) -> None:
 def _copy_panel(matrix: Pointer, panels: Pointer, address: int, panel: int) -> None:
     op = record_at(address, PACKING)
     columns, inputs, down, across = min(PANEL, op.outputs - panel * PANEL), op.inputs, op.input_stride, op.output_stride
-    source, target = matrix + panel * PANEL * across, panels + panel * inputs * PANEL
+    source, plane = matrix + panel * PANEL * across, (op.outputs + PANEL - 1) // PANEL * inputs * LANES
     for start in range(0, inputs, 2 * LANES):  # a cache line of each row at a time, since rows may share a cache set
         for column in range(PANEL):
+            target = panels + (column // LANES * plane + panel * inputs * LANES + column % LANES)
             for i in range(start, min(start + 2 * LANES, inputs)):
-                target[i * PANEL + column] = source[i * down + column * across] if column < columns else 0
+                target[i * LANES] = source[i * down + column * across] if column < columns else 0
 
 
 PACK = Kernel(_pack, PACKING)

@@ -17,7 +17,7 @@ from mirada.ops.cpu.compiler import inlined
 from mirada.ops.cpu.dots import SHORT_SUMS, WEIGHT_OFFSET, store_x, x_words
 from mirada.ops.cpu.kernel import Kernel
 from mirada.ops.cpu.memory import Pointer, address_of, fields, floats, integers, record_at, words
-from mirada.ops.cpu.target import LANES, PANEL
+from mirada.ops.cpu.target import LANES
 from mirada.ops.cpu.tile import COMMON, OFFSET, OUTLIERS, SCALE
 from mirada.ops.cpu.vectors import (
     ITEM_BYTES,
@@ -42,8 +42,8 @@ GROUP_WORDS = x_words(GROUP)  # word i has its channels i, 16 + i, 32 + i and 48
 TINY = 1e-15
 ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, and leaves that in the low bits
 
-# A short sum is at most the product of its two runs' lengths, and rounding adds under 1.5 to a length: 181² < 2¹⁵.
-LONGEST_RUN = 179.5
+# A short sum is at most the product of its two runs' lengths, and rounding adds under 1.5 to each: 171 × 191 < 2¹⁵.
+LONGEST_X, LONGEST_WEIGHTS = 169.5, 189.5
 
 Four = tuple[Vector, Vector, Vector, Vector]
 MEASURING = fields("panels count inputs y")
@@ -58,56 +58,51 @@ def measure_kernel(storage: str) -> Kernel:
 
     def measure(address: int, first: int, last: int, _: int, scratch: int) -> None:
         op = record_at(address, MEASURING)
-        for panel in range(op.count):
+        for strip in range(op.count):
             for channel in range(first, last):
                 y = floats(op.y) + 3 * LANES * channel
-                sums, squares, peaks = load(y, LANES), load(y + LANES, LANES), load(y + 2 * LANES, LANES)
-                for column in range(0, PANEL, LANES):
-                    w = load_stored(storage, op.panels + ((panel * op.inputs + channel) * PANEL + column) * item)
-                    sums, squares, peaks = sums + w, multiply_add(w, w, squares), maximum(absolute(w), peaks)
-                store(y, sums, LANES)
-                store(y + LANES, squares, LANES)
-                store(y + 2 * LANES, peaks, LANES)
+                w = load_stored(storage, op.panels + (strip * op.inputs + channel) * LANES * item)
+                store(y, load(y, LANES) + w, LANES)
+                store(y + LANES, multiply_add(w, w, load(y + LANES, LANES)), LANES)
+                store(y + 2 * LANES, maximum(absolute(w), load(y + 2 * LANES, LANES)), LANES)
 
     return Kernel(measure, MEASURING)
 
 
 @cache
 def weights_kernel(storage: str) -> Kernel:
-    """A float panel [input, 64] to an 8-bit one [input / 4, 64, 4], then its scales, then its outliers."""
-    item = ITEM_BYTES[storage]
+    """A strip of floats [input, 16] to one of bytes [input / 4, 16, 4], then its scales, then its outliers."""
+    row_bytes = LANES * ITEM_BYTES[storage]
 
-    def quantise(address: int, panel: int, _: int, __: int, scratch: int) -> None:
+    def quantise(address: int, strip: int, _: int, __: int, scratch: int) -> None:
         op = record_at(address, WEIGHTS)
         steps, means, rotated = op.padded // 4, floats(op.means), floats(scratch)
-        source = op.panels + panel * op.inputs * PANEL * item
-        y = floats(op.y) + panel * (steps + 1 + op.outlier_count) * PANEL
+        source = op.panels + strip * op.inputs * row_bytes
+        y = floats(op.y) + strip * (steps + 1 + op.outlier_count) * LANES
         for channel in range(op.padded):
-            for column in range(0, PANEL, LANES):
-                w = splat(0.0)
-                if channel < op.inputs:
-                    w = load_stored(storage, source + (channel * PANEL + column) * item) - means[channel]
-                    w = w * floats(op.factors)[channel]
-                store(rotated + (channel * PANEL + column), w, LANES)
+            w = splat(0.0)
+            if channel < op.inputs:
+                w = (load_stored(storage, source + channel * row_bytes) - means[channel]) * floats(op.factors)[channel]
+            store(rotated + channel * LANES, w, LANES)
             if channel % GROUP == GROUP - 1:
-                _rotate_down(rotated + (channel + 1 - GROUP) * PANEL)
-        for column in range(0, PANEL, LANES):
-            peaks, squares = splat(TINY), splat(0.0)
-            for first in range(0, steps, 4):
-                low, high = splat(0.0), splat(0.0)
-                for step in range(first, first + 4):
-                    a, b, c, d = _word(rotated + column, step)
-                    peaks, low, high = maximum(peaks, _peak(a, b, c, d)), low + (a * a + b * b), high + (c * c + d * d)
-                squares = maximum(squares, maximum(low, high))
-            peaks = _within_short_sums(peaks, squares)
-            for step in range(steps):
-                a, b, c, d = _round(_word(rotated + column, step), 127.0 / peaks, WEIGHT_OFFSET)
-                store(y + (step * PANEL + column), interleave_bytes(a, b, c, d), LANES)
-            store(y + (steps * PANEL + column), peaks * (1 / (127 * GROUP)), LANES)  # the two rotations' gain too
-            for number in range(op.outlier_count):
-                channel = integers(op.outliers)[number]
-                w = load_stored(storage, source + (channel * PANEL + column) * item) - means[channel]
-                store(y + ((steps + 1 + number) * PANEL + column), w, LANES)
+                _rotate_down(rotated + (channel + 1 - GROUP) * LANES)
+        peaks, squares = splat(TINY), splat(0.0)
+        for first in range(0, steps, 4):
+            low, high = splat(0.0), splat(0.0)
+            for step in range(first, first + 4):
+                a, b, c, d = _word(rotated, step)
+                peaks, low, high = maximum(peaks, _peak(a, b, c, d)), low + (a * a + b * b), high + (c * c + d * d)
+            squares = maximum(squares, maximum(low, high))
+        peaks = _within_short_sums(peaks, squares, LONGEST_WEIGHTS)
+        up = 127.0 / peaks
+        for step in range(steps):
+            a, b, c, d = _round(_word(rotated, step), up, WEIGHT_OFFSET)
+            store(y + step * LANES, interleave_bytes(a, b, c, d), LANES)
+        store(y + steps * LANES, peaks * (1 / (127 * GROUP)), LANES)  # the two rotations' gain too
+        for number in range(op.outlier_count):
+            channel = integers(op.outliers)[number]
+            w = load_stored(storage, source + channel * row_bytes) - means[channel]
+            store(y + (steps + 1 + number) * LANES, w, LANES)
 
     return Kernel(quantise, WEIGHTS)
 
@@ -133,7 +128,7 @@ def _activations(address: int, first: int, last: int, _: int, scratch: int) -> N
                 low, high = sums_of_four(multiply_add(a, a, b * b)), sums_of_four(multiply_add(c, c, d * d))
                 squares = maximum(squares, maximum(low, high))
             _put_four(rotated + i, LANES, a, b, c, d)
-        peak = largest(_within_short_sums(peaks, squares))
+        peak = largest(_within_short_sums(peaks, squares, LONGEST_X))
         up, sums = splat(127.0 / peak), splat(0.0)
         for i in range(0, padded, GROUP):
             a, b, c, d = _round(_four(rotated + i, LANES), up, 0)
@@ -153,9 +148,9 @@ def _peak(a: Vector, b: Vector, c: Vector, d: Vector) -> Vector:
 
 
 @inlined
-def _within_short_sums(peaks: Vector, squares: Vector) -> Vector:
+def _within_short_sums(peaks: Vector, squares: Vector, longest: float) -> Vector:
     """The size that becomes 127, given the largest number and the largest squared length of a run."""
-    return maximum(peaks, square_root(squares) * (127 / LONGEST_RUN)) if SHORT_SUMS else peaks
+    return maximum(peaks, square_root(squares) * (127 / longest)) if SHORT_SUMS else peaks
 
 
 @inlined
@@ -168,8 +163,8 @@ def _round(four: Four, scale: Vector, offset: int) -> Four:
 
 @inlined
 def _word(rows: Pointer, step: int) -> Four:
-    """The four channels that share a word, from [channel, PANEL]."""
-    return _four(rows + (step // LANES * GROUP + step % LANES) * PANEL, LANES * PANEL)
+    """The four channels that share a word, from [channel, lane]."""
+    return _four(rows + (step // LANES * GROUP + step % LANES) * LANES, LANES * LANES)
 
 
 @inlined
@@ -199,9 +194,9 @@ def _butterflies(a: Vector, b: Vector, c: Vector, d: Vector) -> Four:
 
 @inlined
 def _rotate_down(rows: Pointer) -> None:
-    """The Hadamard transform of size 64 down the columns of [64, PANEL], as three of size 4."""
-    for distance in (PANEL, 4 * PANEL, 16 * PANEL):
-        for start in range(0, GROUP * PANEL, 4 * distance):
+    """The Hadamard transform of size 64 down the columns of [64, lane], as three of size 4."""
+    for distance in (LANES, 4 * LANES, 16 * LANES):
+        for start in range(0, GROUP * LANES, 4 * distance):
             for i in range(start, start + distance, LANES):
                 a, b, c, d = _four(rows + i, distance)
                 a, b, c, d = _butterflies(a, b, c, d)

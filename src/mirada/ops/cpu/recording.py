@@ -69,10 +69,10 @@ class Recording:
         stored = packed.panels if packed else table.detach().contiguous()
         count = len(table) - offset
         checked = _within(ids.home, lambda _: count)
-        kernel, panel = rowwise.embed_kernel(STORAGE[stored.dtype]), PANEL if packed else 1
+        kernel, plane = rowwise.embed_kernel(STORAGE[stored.dtype]), stored[0].nbytes if packed else 0
         _require(_alike(y, plus), "an embedding")
         return self._add(
-            kernel, y, ids=checked, table=stored, width=y.width, panel=panel, offset=offset, scale=scale, plus=plus
+            kernel, y, ids=checked, table=stored, width=y.width, plane=plane, offset=offset, scale=scale, plus=plus
         )
 
     def norm(self, x: Buffer, weight: Tensor, bias: Tensor | None, eps: float, centre: bool) -> Buffer:
@@ -106,12 +106,13 @@ class Recording:
             linear.linear_kernel(storage),
             y,
             block=linear.BLOCK_ROWS,
-            parts=len(packed.panels),
+            parts=packed.panels.shape[1],
+            plane=packed.panels[0].nbytes,
             x=x,
             weight=packed.panels,
             x_stride=x.width,
             steps=steps,
-            tail=packed.panels.shape[1] - steps,
+            tail=packed.panels.shape[2] - steps,
             outputs=y.width,
             bias=_vector(bias, y.width),
             activation=ACTIVATIONS[activation],
@@ -207,7 +208,7 @@ class Recording:
         _require(x.rows is self._all_rows, "a choice of rows")
         rows = _within(Variable(lambda call: call.batch.wanted), self._all_rows)
         kernel, y = rowwise.embed_kernel("float32"), Buffer(Variable(lambda call: len(rows(call))), x.width)
-        return self._add(kernel, y, ids=rows, table=x, width=x.width, panel=1, offset=0, scale=1.0, plus=None)
+        return self._add(kernel, y, ids=rows, table=x, width=x.width, plane=0, offset=0, scale=1.0, plus=None)
 
     def _add(self, kernel: Kernel, y: Any, **arguments: Any) -> Any:
         """Record an instruction that writes y, in the phase after the last one that writes what it reads."""

@@ -8,7 +8,7 @@ import numpy as np
 from mirada.ops.cpu.compiler import inlined
 from mirada.ops.cpu.kernel import Kernel
 from mirada.ops.cpu.memory import Pointer, fields, floats, integers, record_at
-from mirada.ops.cpu.target import LANES
+from mirada.ops.cpu.target import LANES, PANEL
 from mirada.ops.cpu.vectors import (
     ITEM_BYTES,
     if_less,
@@ -23,8 +23,8 @@ from mirada.ops.cpu.vectors import (
 
 BLOCK_ROWS = 16
 
-# `panel` rows of the table are interleaved: 64 if it doubles as a packed output layer, otherwise 1.
-EMBEDDING = fields("ids table y width panel offset plus", floats="scale")
+# A table that doubles as an output layer is packed, in planes of `plane` bytes. For any other, that is 0.
+EMBEDDING = fields("ids table y width plane offset plus", floats="scale")
 NORMING = fields("x weight bias y width runs centre", floats="eps")
 COMBINING = fields("x y width factors plus", floats="scale")
 TURNING = fields("positions frequencies y half", floats="magnitude")
@@ -45,10 +45,11 @@ def embed_kernel(storage: str) -> Kernel:
 
     def embed(address: int, first: int, last: int, _: int, scratch: int) -> None:
         op = record_at(address, EMBEDDING)
-        width, stride = op.width, op.panel * item
+        width, stride = op.width, LANES * item if op.plane else item
         for row in range(first, last):
-            panel, column = divmod(integers(op.ids)[row] + op.offset, op.panel)
-            start = op.table + panel * width * stride + column * item
+            number = integers(op.ids)[row] + op.offset
+            panel, column = divmod(number, PANEL) if op.plane else (number, 0)
+            start = op.table + column // LANES * op.plane + panel * width * stride + column % LANES * item
             for i in range(0, width, LANES):
                 y = load_strided(storage, start + i * stride, stride, width - i) * op.scale
                 if op.plus:

@@ -6,7 +6,8 @@ import llvmlite.binding as llvm
 from numba.core import codegen, config
 
 LANES = 16  # floats in one of our vectors, on every target; LLVM splits it over narrower registers
-PANEL = 4 * LANES  # columns of a weight panel, and keys in an attention tile
+PLANES = 4  # vectors side by side in a tile
+PANEL = PLANES * LANES  # columns of a weight panel, and keys in an attention tile
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ It multiplies a few rows of A by up to 64 columns of B, with the sums held in re
 dimension in order, whatever the tile's shape, which is why a row gives the same bits alone and in a batch.
 """
 
+from functools import reduce
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from numba.extending import intrinsic
 
 from mirada.ops.cpu.dots import SHORT_SUMS, WEIGHT_WORDS, X_WORDS, emit_dot
 from mirada.ops.cpu.memory import I32, I64, emit_prefetch
-from mirada.ops.cpu.target import LANES, PANEL, TARGET, TILE_ROWS
+from mirada.ops.cpu.target import LANES, PLANES, TARGET, TILE_ROWS
 from mirada.ops.cpu.vectors import FLOATS, INTS, ITEM_BYTES, emit_multiply_add, emit_splat, emit_widen, stored_vector
 
 CACHE_LINE = 64
@@ -26,30 +27,30 @@ SCALE, OFFSET, COMMON, OUTLIERS = range(4)
 
 
 class Operands(NamedTuple):
-    """c = a b, or c += a b with `resume`. Addresses and row strides are in bytes."""
+    """c = a b, or c += a b with `resume`. Addresses and strides are in bytes."""
 
     a: Any
     a_stride: Any
     b: Any
-    b_stride: Any
     c: Any
     c_stride: Any
     depth: Any  # steps along the inner dimension, each over one row of b
     resume: Any
-    b_rows: Any = None  # in place of a stride: a table of where each row of b starts, in floats
-    ahead: Any = None  # memory to prefetch meanwhile
-    pace: Any = None  # bytes of it for each cache line of b
+    b_rows: Any = None  # for floats: a table of where each row of b starts, in floats
+    plane: Any = None  # for weights: from one vector of a row to the next
+    ahead: Any = None  # where in the first plane to prefetch meanwhile
+    pace: Any = None  # bytes of that for each cache line of b
     outliers: Any = None  # for 8 bits: how many there are, once `depth` reaches the end; until then, -1
 
 
 @intrinsic(prefer_literal=True)
 def multiply_panel(_: Any, storage: Any, rows: Any, operands: Any) -> Any:
-    """A tile across one whole panel of stored weights."""
+    """A tile across one whole panel of stored weights. The operands are all but `b_rows`."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        *common, ahead, pace, outliers = cgutils.unpack_tuple(builder, args[2])
-        values = Operands(*common)._replace(ahead=ahead, pace=pace, outliers=outliers)
-        _emit_any_shape(builder, args[1], I64(PANEL // LANES), [PANEL // LANES], storage.literal_value, values)
+        names = [name for name in Operands._fields if name != "b_rows"]
+        values = Operands(**dict(zip(names, cgutils.unpack_tuple(builder, args[2]), strict=True)))
+        _emit_any_shape(builder, args[1], I64(PLANES), [PLANES], storage.literal_value, values)
 
     return types.void(storage, types.int64, types.UniTuple(types.int64, 11)), emit
 
@@ -59,10 +60,10 @@ def multiply_floats(_: Any, rows: Any, vectors: Any, operands: Any) -> Any:
     """A tile across one to four vectors of float32, whose rows may lie anywhere."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        values = Operands(*cgutils.unpack_tuple(builder, args[2]))
+        values = Operands(*cgutils.unpack_tuple(builder, args[2]))._replace(plane=4 * LANES)
         _emit_any_shape(builder, args[0], args[1], [1, 2, 3, 4], "float32", values)
 
-    return types.void(types.int64, types.int64, types.UniTuple(types.int64, 9)), emit
+    return types.void(types.int64, types.int64, types.UniTuple(types.int64, 8)), emit
 
 
 def _emit_any_shape(builder: Any, rows: Any, vectors: Any, widths: list[int], storage: str, at: Operands) -> None:
@@ -85,6 +86,9 @@ def _vectors_at_once(rows: int, vectors: int) -> int:
     """The widest strip that fits the registers: its sums, a row of b unless that is used only once, and one of a."""
     held = rows + (rows > 1)
     return max(n for n in range(1, vectors + 1) if vectors % n == 0 and (n == 1 or held * n < TARGET.registers))
+
+
+ROWS_ACROSS = max(rows for rows in range(TILE_ROWS + 1) if not rows or _vectors_at_once(rows, PLANES) == PLANES)
 
 
 class _Strip:
@@ -111,43 +115,55 @@ class _Strip:
                 with branch:
                     for place, home in homes.items():
                         builder.store(self._read(home, FLOATS) if resumes else FLOATS(None), self.sums[place])
-        self._multiply(storage, at.a, at.b, at.depth, prefetch=at.ahead is not None)
+        b = self._offset(at.b, (self.number, self.vectors, at.plane))
+        self._multiply(storage, at.a, b, at.depth, prefetch=at.ahead is not None)
         if storage == "int8":
             with builder.if_then(builder.icmp_signed(">=", at.outliers, I64(0))):
                 a_end = self._offset(at.a, (at.depth, A_BYTES_PER_STEP[storage]))
-                self._leave_integers(a_end, self._offset(at.b, (at.depth, at.b_stride)))
+                self._leave_integers(a_end, self._offset(b, (at.depth, 4 * LANES)))
         for place, home in homes.items():
             builder.store(builder.load(self.sums[place]), builder.inttoptr(home, FLOATS.as_pointer()), align=4)
 
     def _multiply(self, storage: str, a: Any, b: Any, depth: Any, prefetch: bool) -> None:
-        builder, stored, vector_bytes = self.builder, stored_vector(storage), LANES * ITEM_BYTES[storage]
-        steps, words = (WEIGHT_WORDS, X_WORDS) if storage == "int8" else (1, 1)  # in each turn of the loop
-        b = self._offset(b, (self.number, self.vectors * vector_bytes))
-        with cgutils.for_range_slice(builder, I64(0), depth, I64(steps)) as (step, _):
+        builder, steps = self.builder, WEIGHT_WORDS if storage == "int8" else 1
+        turn = max(steps, PLANES // self.vectors if prefetch else 1)  # unrolled, so that a turn prefetches every plane
+        whole = builder.and_(depth, I64(-turn))
+        with cgutils.for_range_slice(builder, I64(0), whole, I64(turn)) as (step, _):
             if prefetch:
-                self._prefetch(step, steps, self.vectors * vector_bytes)
-            starts = [builder.add(b, self._row_of_b(builder.add(step, I64(s)))) for s in range(steps)]
-            bs = [
-                [self._read(self._offset(at, (v, vector_bytes)), stored) for at in starts] for v in range(self.vectors)
-            ]
-            bs = bs if storage == "int8" else [emit_widen(builder, each, storage) for (each,) in bs]
-            for r in range(self.rows):
-                places = [self._offset(a, (step, A_BYTES_PER_STEP[storage]), (word, 4)) for word in range(words)]
-                x = [self._of_row(place, r, I32 if storage == "int8" else FLOAT) for place in places]
-                for v in range(self.vectors):
-                    old = builder.load(self.sums[r, v])
-                    if storage == "int8":
-                        new = builder.bitcast(emit_dot(builder, x, bs[v], builder.bitcast(old, INTS)), FLOATS)
-                    else:
-                        new = emit_multiply_add(builder, x[0], bs[v], old)
-                    builder.store(new, self.sums[r, v])
+                self._prefetch(step, self.vectors * LANES * ITEM_BYTES[storage])
+            for offset in range(0, turn, steps):
+                self._step(storage, a, b, builder.add(step, I64(offset)))
+        if turn > steps:
+            with cgutils.for_range_slice(builder, whole, depth, I64(steps)) as (step, _):
+                self._step(storage, a, b, step)
 
-    def _prefetch(self, step: Any, steps: int, step_bytes: int) -> None:
+    def _step(self, storage: str, a: Any, b: Any, step: Any) -> None:
+        builder, int8 = self.builder, storage == "int8"
+        steps = (builder.add(step, I64(s)) for s in range(WEIGHT_WORDS if int8 else 1))
+        starts = [self._row_of_b(b, each, LANES * ITEM_BYTES[storage]) for each in steps]
+        bs = [
+            [self._read(self._offset(start, (v, self.at.plane)), stored_vector(storage)) for start in starts]
+            for v in range(self.vectors)
+        ]
+        bs = bs if int8 else [emit_widen(builder, each, storage) for (each,) in bs]
+        places = [self._offset(a, (step, A_BYTES_PER_STEP[storage]), (n, 4)) for n in range(X_WORDS if int8 else 1)]
+        for r in range(self.rows):
+            x = [self._of_row(place, r, I32 if int8 else FLOAT) for place in places]
+            for v in range(self.vectors):
+                old = builder.load(self.sums[r, v])
+                if int8:
+                    new = builder.bitcast(emit_dot(builder, x, bs[v], builder.bitcast(old, INTS)), FLOATS)
+                else:
+                    new = emit_multiply_add(builder, x[0], bs[v], old)
+                builder.store(new, self.sums[r, v])
+
+    def _prefetch(self, step: Any, step_bytes: int) -> None:
+        """All planes advance together, even where the strips are multiplied one after another."""
         builder, at = self.builder, self.at
-        done = builder.mul(self._offset(step, (self.number, at.depth)), I64(step_bytes))
-        reached = builder.add(at.ahead, builder.lshr(builder.mul(done, at.pace), I64(CACHE_LINE.bit_length() - 1)))
-        for line in range(-(-steps * step_bytes // CACHE_LINE)):
-            emit_prefetch(builder, self._offset(reached, (line, at.pace)))
+        done = self._offset(I64(0), (self._offset(step, (self.number, at.depth)), step_bytes, at.pace))
+        reached = builder.add(at.ahead, builder.udiv(done, I64(PLANES * CACHE_LINE)))
+        for plane in range(PLANES):
+            emit_prefetch(builder, self._offset(reached, (plane, at.plane)))
 
     def _leave_integers(self, a: Any, b: Any) -> None:
         """Scale the sums to floats, and add what was kept out of the 8 bits."""
@@ -156,26 +172,26 @@ class _Strip:
             scale, common = (self._of_row(self._offset(a, (field, 4)), r, FLOAT) for field in (SCALE, COMMON))
             offset = self._of_row(self._offset(a, (OFFSET, 4)), r, I32)
             for v in range(self.vectors):
-                scales = self._read(self._offset(b, (self.number, self.vectors * LANES * 4), (v, LANES * 4)), FLOATS)
+                scales = self._read(self._offset(b, (v, self.at.plane)), FLOATS)
                 exact = builder.sitofp(
                     builder.sub(builder.bitcast(builder.load(self.sums[r, v]), INTS), offset), FLOATS
                 )
                 builder.store(emit_multiply_add(builder, builder.fmul(exact, scales), scale, common), self.sums[r, v])
-        self._multiply(
-            "float32", self._offset(a, (OUTLIERS, 4)), builder.add(b, self.at.b_stride), self.at.outliers, False
-        )
+        self._multiply("float32", self._offset(a, (OUTLIERS, 4)), self._offset(b, (4, LANES)), self.at.outliers, False)
 
-    def _row_of_b(self, step: Any) -> Any:
+    def _row_of_b(self, b: Any, step: Any, vector_bytes: int) -> Any:
         if self.at.b_rows is None:
-            return self.builder.mul(step, self.at.b_stride)
-        return self.builder.mul(self._read(self._offset(self.at.b_rows, (step, 8)), I64), I64(4))
+            return self._offset(b, (step, vector_bytes))
+        return self._offset(b, (self._read(self._offset(self.at.b_rows, (step, 8)), I64), 4))
 
     def _of_row(self, address: Any, row: int, kind: Any) -> Any:
         return emit_splat(self.builder, self._read(self._offset(address, (row, self.at.a_stride)), kind))
 
-    def _offset(self, base: Any, *terms: tuple[Any, Any]) -> Any:
+    def _offset(self, base: Any, *terms: tuple[Any, ...]) -> Any:
         for factors in terms:
-            base = self.builder.add(base, self.builder.mul(*(I64(f) if isinstance(f, int) else f for f in factors)))
+            base = self.builder.add(
+                base, reduce(self.builder.mul, (I64(f) if isinstance(f, int) else f for f in factors))
+            )
         return base
 
     def _read(self, address: Any, kind: Any) -> Any:
