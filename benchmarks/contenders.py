@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+from llvmlite.binding import get_host_cpu_features
+
 from benchmarks.places import CACHE, PEERS
 from benchmarks.rows import Row
 
 Settings = dict[str, Any]
 TUNED = CACHE / "tuned.json"
+HAS_BFLOAT16 = any(present and name.endswith("bf16") for name, present in get_host_cpu_features().items())
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ def _mirada_exact(row: Row, float32: bool, threads: int) -> list[Settings]:
 
 
 def _transformers(row: Row, float32: bool, threads: int) -> list[Settings]:
-    dtype = ["float32" if float32 else "bfloat16"]
+    dtype = ["float32"] if float32 else ["bfloat16"] * HAS_BFLOAT16
     batched = row.task in ("embed", "translate") and not row.one_at_a_time
     return _grid(dtype=dtype, batch_tokens=[1024, 512]) if batched else _grid(dtype=dtype)
 
@@ -104,6 +107,7 @@ def _openvino(row: Row, float32: bool, threads: int) -> list[Settings]:
     else:
         modes = [("int8-static", "bf16"), ("int8-static", "f32"), ("stored", "bf16")]
     settings = [{"weights": weights, "compute": compute} for weights, compute in modes]
+    settings = [each for each in settings if HAS_BFLOAT16 or each["compute"] != "bf16"]
     if row.task == "generate":
         return [each | {"attention": attention} for each in settings for attention in ("PA", "SDPA")]
     return _batched(settings, row, threads)

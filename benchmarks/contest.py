@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from statistics import median
 from typing import Any
 
@@ -58,11 +58,12 @@ class Contest:
         return result | self._comparison(row, precision, entries, limits)
 
     def tune(self, row: Row, precision: str, contender: Contender) -> None:
-        """Race a peer's settings against each other, and keep the fastest for later runs."""
+        """Race a peer's settings against each other, on less work, and keep the fastest for later runs."""
         entries = [Entry(contender, each) for each in contender.candidates(row, precision == "float32", self.threads)]
         if len(entries) < 2 or not contender.installed:
             return
-        self._race(row, precision, entries)
+        shorter = {"count": row.count // 4} if row.count >= 64 else {"new_tokens": min(row.new_tokens, 32)}
+        self._race(replace(row, **shorter), precision, entries)
         for entry in entries:
             outcome = entry.problem or f"{max(entry.rates):,.1f} {row.unit}"
             print(f"  {contender.name} {entry.settings}: {outcome}", file=sys.stderr)

@@ -53,10 +53,9 @@ def _dot(builder: Any, total: Any, x: Any) -> Any:
     # These add separately, so the product takes the sum as an operand, or all chains would share one.
     other = builder.bitcast(total, BYTES)
     if "avx2" in FEATURES:
-        name = "llvm.x86.avx512.{}.512" if LANES == 16 else "llvm.x86.avx2.{}"
-        first, second = ("pmaddubs.w", "pmaddw.d") if LANES == 16 else ("pmadd.ub.sw", "pmadd.wd")
-        pairs = _call(builder, name.format(first), SHORTS, packed, other)
-        return builder.add(total, _call(builder, name.format(second), INTS, pairs, SHORTS([1] * 2 * LANES)))
+        name = "llvm.x86.avx512.pmaddubs.w.512" if LANES == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+        pairs = _call(builder, name, SHORTS, packed, other)  # a real kernel must also widen these, now and then
+        return builder.bitcast(builder.add(builder.bitcast(total, SHORTS), pairs), INTS)
     wide = ir.VectorType(I16, 4 * LANES)
     products = builder.mul(builder.sext(packed, wide), builder.sext(other, wide))
     for part in range(4):

@@ -14,6 +14,7 @@ from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from huggingface_hub import hf_hub_download
 
 import mirada
 from benchmarks.places import CACHE
+from mirada.decoding import Search
 from mirada.storage import new_file
 
 DECODERS = ["openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -134,16 +136,37 @@ class Oracle:
         start = 1 if self.model.config.is_encoder_decoder else len(ids)
         return found[:start], found[start:]
 
-    def margin(self, ids: list[int], start: list[int], theirs: list[int], ours: list[int], greedy: bool) -> float:
-        """How far apart two results are, as a share of the tolerance: where they part or, for beams, as wholes."""
-        parted = next(n for n, (a, b) in enumerate(zip([*theirs, -1], [*ours, -2], strict=False)) if a != b)
+    def margin(self, ids: list[int], options: dict[str, Any], ours: list[set[tuple[int, ...]]]) -> float:
+        """At the first step where the two searches hold different sequences, the spread of those sequences'
+        log-probabilities, as a share of the tolerance. `ours` has each step's sequences, and then the result."""
+        theirs: list[set[tuple[int, ...]]] = []
+
+        def watch(held: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            theirs.append(set(map(tuple, held.tolist())))
+            return scores
+
+        start, new = self.generate(ids, options | {"logits_processor": [watch]})
+        theirs.append({(*start, *new)})
         scores = []
-        for new in (theirs[: parted + 1], ours[: parted + 1]) if greedy else (theirs, ours):
-            fed = torch.tensor([start + new[:-1]])
+        for sequence in next(a ^ b for a, b in zip(ours, theirs, strict=False) if a != b):
+            fed, new = torch.tensor([sequence[:-1]]), list(sequence[len(start) :])
             inputs = (torch.tensor([ids]), None, fed) if self.model.config.is_encoder_decoder else (fed,)
             logits = self.model(*inputs).logits[0, -len(new) :]
             scores.append(logits.log_softmax(-1)[range(len(new)), new].sum().item())
-        return abs(scores[0] - scores[1]) / _tolerance(logits.numpy())
+        return (max(scores) - min(scores)) / _tolerance(logits.numpy())
+
+
+def _held(model: Any, ids: list[int], options: dict[str, Any]) -> list[set[tuple[int, ...]]]:
+    """The sequences that Mirada's search holds at each step, and then its result."""
+    held, feeds = [], Search.feeds
+
+    def watched(search: Search) -> Any:
+        held.append({tuple(branch.ids.tolist()) for branch in search.live})
+        return feeds(search)
+
+    with patch.object(Search, "feeds", watched):
+        new = model.generate(ids, speculate=False, **options).token_ids
+    return [*held, {(*min(held[0]), *new)}]
 
 
 def _renamed(key: str) -> str:
@@ -201,7 +224,9 @@ def compare(name: str, data: Path, threads: int | None) -> tuple[list[str], bool
             target = start + theirs if name in REWRITERS else None
             same[search].append(ours == theirs)
             if ours != theirs:
-                margins.append(oracle.cached("margin", source, start, theirs, ours, search == "greedy"))
+                margins.append(
+                    oracle.cached("margin", source, DECODING | options, _held(model, source, DECODING | options))
+                )
                 print(f"{name}, {search}, {given[:40]!r}: {ours}, not {theirs}", file=sys.stderr)
         expected = oracle.cached("outputs", source, target)
         error = np.abs(_kept(model.logits(source, target)) - expected).max()
