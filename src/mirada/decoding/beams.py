@@ -14,7 +14,7 @@ class BeamSearch(Search):
     def advance(self, logits: np.ndarray) -> None:
         beams, length = self.options.num_beams, len(self.live[0].ids) + 1
         survivors: list[Branch] = []
-        for rank, (score, parent, token) in enumerate(self._candidates(logits)):
+        for rank, (score, parent, token) in enumerate(self.candidates(logits)):
             if len(survivors) == beams:
                 break
             # Text is followed as it comes only when a stop text could end the beam.
@@ -41,7 +41,7 @@ class BeamSearch(Search):
             for result in self.results:
                 result.text = reduce(TextStream.push, result.ids[self.prompt_length :].tolist(), result.text)
 
-    def _candidates(self, logits: np.ndarray) -> list[tuple[float, Branch, int]]:
+    def candidates(self, logits: np.ndarray) -> list[tuple[float, Branch, int]]:
         """The best continuations of all beams, best first, and enough that `num_beams` of them aren't end tokens."""
         options = self.options
         per_beam = max(2, 1 + len(options.eos_token_id))
