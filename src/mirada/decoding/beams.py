@@ -4,24 +4,27 @@ from functools import reduce
 
 import numpy as np
 
+from mirada.decoding.rules import only_bans
 from mirada.decoding.search import Branch, Search
 from mirada.decoding.shaping import shape
 from mirada.decoding.text import TextStream
 from mirada.ops.cpu import select
 
+Candidate = tuple[float, Branch, int]  # the summed log-probability, the parent and the token
+
 
 class BeamSearch(Search):
-    def advance(self, logits: np.ndarray) -> None:
+    def advance(self, logits: np.ndarray, normalisers: np.ndarray) -> None:
         beams, length = self.options.num_beams, len(self.live[0].ids) + 1
         survivors: list[Branch] = []
-        for rank, (score, parent, token) in enumerate(self.candidates(logits)):
+        for rank, (score, parent, token) in enumerate(self.candidates(logits, normalisers)):
             if len(survivors) == beams:
                 break
             # Text is followed as it comes only when a stop text could end the beam.
             text = parent.text.push(token) if self.options.stop else parent.text
             reason = self._finish_reason(token, text, length)
             if reason is None or rank < beams:
-                child = Branch(np.append(parent.ids, token), text, parent.state, score, reason)
+                child = Branch(np.concatenate((parent.ids, [token])), text, parent.state, score, reason)
                 (survivors if reason is None else self.results).append(child)
                 if reason:
                     child.score = self._penalised(score, length)
@@ -41,43 +44,40 @@ class BeamSearch(Search):
             for result in self.results:
                 result.text = reduce(TextStream.push, result.ids[self.prompt_length :].tolist(), result.text)
 
-    def candidates(self, logits: np.ndarray) -> list[tuple[float, Branch, int]]:
+    def candidates(self, logits: np.ndarray, normalisers: np.ndarray) -> list[Candidate]:
         """The best continuations of all beams, best first, and enough that `num_beams` of them aren't end tokens."""
-        options = self.options
+        options, live = self.options, self.live
         per_beam = max(2, 1 + len(options.eos_token_id))
-        count = per_beam * options.num_beams
-        found: list[tuple[float, float, Branch, int]] = []
-        for number, (branch, scores) in enumerate(zip(self.live, logits, strict=True)):
-            scores -= np.float32(self._normaliser(scores))
+        if options.do_sample or not only_bans(options):  # these act on log-probabilities
+            logits -= normalisers.astype(np.float32)[:, None]
+            normalisers = np.zeros(len(live))
+        for branch, scores in zip(live, logits, strict=True):
             self._apply_rules(scores, branch.ids)
-            tokens, gains, luck = (
-                self._draw(scores, number, count, per_beam) if options.do_sample else self._top(scores, count)
-            )
-            totals = gains + np.float32(branch.score)
-            found += zip(
-                (totals + luck).tolist(), totals.tolist(), [branch] * len(tokens), tokens.tolist(), strict=True
-            )
-        found = sorted(found, key=lambda candidate: -candidate[0])[:count]
-        return sorted((candidate[1:] for candidate in found), key=lambda candidate: -candidate[0])
+        if options.do_sample:
+            return self._draw(logits, per_beam * options.num_beams, per_beam)
+        if options.renormalize_logits:
+            normalisers = select.log_sum_exps(logits, 1)
+        offsets = [branch.score for branch in live] - normalisers
+        places, totals = select.best_of_rows(logits, offsets, per_beam * options.num_beams)
+        pairs = (divmod(place, logits.shape[1]) for place in places.tolist())
+        return [(total, live[beam], token) for total, (beam, token) in zip(totals.tolist(), pairs, strict=True)]
 
-    def _top(self, scores: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | float]:
-        tokens = select.best(scores, count)
-        shift = select.log_sum_exp(scores) if self.options.renormalize_logits and len(tokens) else 0.0
-        return tokens, scores[tokens] - np.float32(shift), 0.0
-
-    def _draw(
-        self, scores: np.ndarray, beam: int, count: int, at_least: int
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | float]:
+    def _draw(self, logits: np.ndarray, count: int, at_least: int) -> list[Candidate]:
         """Taking the best after adding Gumbel noise is drawing without replacement."""
-        if scores.max() == -np.inf:
-            return self._top(scores, count)
-        tokens, _ = shape(scores, self.options, at_least)
-        gains = scores[tokens] / np.float32(max(self.options.temperature, 1e-20))
-        if self.options.renormalize_logits:
-            gains -= np.float32(select.log_sum_exp(gains))
-        luck = -np.log(select.noise(tokens, self.seed, beam, len(self.live[0].ids)))
-        drawn = select.best(gains + luck, count)
-        return tokens[drawn], gains[drawn], luck[drawn]
+        found: list[tuple[float, Candidate]] = []
+        for beam, (branch, scores) in enumerate(zip(self.live, logits, strict=True)):
+            if scores.max() == -np.inf:
+                continue
+            tokens, _ = shape(scores, self.options, at_least)
+            gains = scores[tokens] / np.float32(max(self.options.temperature, 1e-20))
+            if self.options.renormalize_logits:
+                gains -= np.float32(select.log_sum_exp(gains))
+            luck = -np.log(select.noise(tokens, self.seed, beam, len(branch.ids)))
+            for drawn in select.best(gains + luck, count):
+                total = branch.score + float(gains[drawn])
+                found.append((total + luck[drawn], (total, branch, int(tokens[drawn]))))
+        luckiest = sorted(found, key=lambda each: -each[0])[:count]
+        return sorted((candidate for _, candidate in luckiest), key=lambda candidate: -candidate[0])
 
     def _penalised(self, score: float, length: int) -> float:
         return float(score / max(1, length - self.prompt_length) ** self.options.length_penalty)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mirada.decoding.sampling import Sampling
-from mirada.decoding.search import Feed, Network
+from mirada.decoding.search import Feed, Network, normalisers
 
 MOST_GUESSES = 11  # with the last real token, two register tiles
 LONGEST_MATCH = 8
@@ -68,7 +68,7 @@ class Speculation:
             self._seconds["plain"].append(perf_counter() - started)
         else:
             self._seconds["row"].append((perf_counter() - started - self._time("plain")) / guesses)
-        search.advance(logits)
+        search.advance(logits, normalisers(logits, network.threads))
 
         for position, token in enumerate(branch.ids[known:].tolist(), known):
             if guess := drafted.get(position):

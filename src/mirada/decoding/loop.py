@@ -6,7 +6,7 @@ from typing import Self
 
 from mirada.decoding.drafting import Speculation
 from mirada.decoding.sampling import Sampling
-from mirada.decoding.search import Network, Search
+from mirada.decoding.search import Network, Search, normalisers
 
 MAX_ROWS = 96  # sequences in a step; by here a step is bound by arithmetic, and more would only take memory
 
@@ -32,9 +32,10 @@ class Loop:
             return True
         feeds = [search.feeds() for search in self._running]
         logits, start = self._network.step([feed for group in feeds for feed in group]), 0
+        shifts = normalisers(logits, self._network.threads)
         for search, group in zip(self._running, feeds, strict=True):
             end = start + sum(feed.wanted for feed in group)
-            search.advance(logits[start:end])
+            search.advance(logits[start:end], shifts[start:end])
             start = end
         return True
 

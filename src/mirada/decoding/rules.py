@@ -7,8 +7,8 @@ from mirada.decoding.options import Options
 
 def apply_rules(scores: np.ndarray, ids: np.ndarray, options: Options, prompt_length: int, limit: int) -> None:
     """Edit the `scores` of the token after `ids`, in place."""
-    if (penalty := np.float32(options.repetition_penalty)) != 1:
-        seen = scores[ids]
+    if options.repetition_penalty != 1:
+        seen, penalty = scores[ids], np.float32(options.repetition_penalty)
         scores[ids] = np.where(seen < 0, seen * penalty, seen / penalty)
     if options.no_repeat_ngram_size:
         scores[_would_repeat(ids, options.no_repeat_ngram_size)] = -np.inf
@@ -27,6 +27,11 @@ def apply_rules(scores: np.ndarray, ids: np.ndarray, options: Options, prompt_le
     first_free = prompt_length + (prompt_length == 1 and bool(options.forced_bos_token_id))
     if len(ids) == first_free:
         scores[list(options.begin_suppress_tokens)] = -np.inf
+
+
+def only_bans(options: Options) -> bool:
+    """Whether the rules leave a token's score as it is, or else make it -inf."""
+    return options.repetition_penalty == 1 and not options.forced_bos_token_id and not options.forced_eos_token_id
 
 
 def _would_repeat(ids: np.ndarray, n: int) -> np.ndarray:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from mirada.decoding.options import Options
+from mirada.decoding.rules import only_bans
 from mirada.decoding.search import Branch, Feed, Search
 from mirada.decoding.shaping import shape
 from mirada.ops.cpu import select
@@ -25,16 +26,17 @@ class Sampling(Search):
         (branch,) = self.live
         return [Feed(branch.state, np.append(branch.ids[branch.state.length :], self.guesses), 1 + len(self.guesses))]
 
-    def advance(self, logits: np.ndarray) -> None:
+    def advance(self, logits: np.ndarray, normalisers: np.ndarray) -> None:
+        rows = list(zip(logits, normalisers.tolist(), strict=True))
         if not self.results:  # the prompt was read once, and all samples start from it
             first = self.live[0]
             self.live += [replace(first, state=first.state.fork()) for _ in range(self.width - 1)]
             self.results = list(self.live)
-            logits = np.broadcast_to(logits, (self.width, logits.shape[1]))
+            rows *= self.width
         guesses, self.guesses = self.guesses, []
-        for branch, rows in zip(self.live, logits.reshape(len(self.live), 1 + len(guesses), -1), strict=True):
-            for row, guess in zip(rows, [*guesses, None], strict=True):
-                if self._extend(branch, row) != guess or branch.finish_reason:
+        for number, branch in enumerate(self.live):  # only a lone branch has guesses
+            for row, guess in zip(rows[number:], [*guesses, None], strict=False):
+                if self._extend(branch, *row) != guess or branch.finish_reason:
                     break
             if guesses:
                 branch.state.truncate(len(branch.ids) - 1)
@@ -46,7 +48,7 @@ class Sampling(Search):
 
     def choose(self, branch: Branch, ids: np.ndarray, logits: np.ndarray) -> tuple[int | None, float]:
         """The token after `ids`, or None if the rules ban all, and by how many logits it beat the next best."""
-        scores = logits.copy()
+        scores = logits if only_bans(self.options) else logits.copy()
         self._apply_rules(scores, ids)
         if not self.options.do_sample:
             best = select.best(scores, 2).tolist()
@@ -58,13 +60,12 @@ class Sampling(Search):
         margin = math.log(speeds[best[0]] / speeds[best[1]]) * self.options.temperature if len(best) > 1 else math.inf
         return int(tokens[best[0]]) if best else None, margin
 
-    def _extend(self, branch: Branch, logits: np.ndarray) -> int | None:
-        normaliser = self._normaliser(logits)
+    def _extend(self, branch: Branch, logits: np.ndarray, normaliser: float) -> int | None:
         token, _ = self.choose(branch, branch.ids, logits)
         if token is None:
             branch.finish_reason = "length"
             return None
-        branch.ids, branch.text = np.append(branch.ids, token), branch.text.push(token)
+        branch.ids, branch.text = np.concatenate((branch.ids, [token])), branch.text.push(token)
         branch.score += float(logits[token]) - normaliser
         branch.finish_reason = self._finish_reason(token, branch.text, len(branch.ids))
         return token

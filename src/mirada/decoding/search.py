@@ -1,6 +1,5 @@
 """What greedy decoding, sampling and beam search share."""
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
@@ -32,6 +31,9 @@ class Feed(NamedTuple):
 
 class Network(Protocol):
     @property
+    def threads(self) -> int: ...
+
+    @property
     def cache_budget(self) -> int:
         """How many tokens may be cached at once."""
 
@@ -39,6 +41,13 @@ class Network(Protocol):
         """Append each feed's tokens to its state, and return the wanted logits of all. A draft is quick, not exact."""
 
     def can_draft(self, tokens_left: int) -> bool: ...
+
+
+def normalisers(logits: np.ndarray, threads: int) -> np.ndarray:
+    """What to subtract from each row to get log-probabilities."""
+    if not np.isfinite(found := select.log_sum_exps(logits, threads)).all():
+        raise CheckpointError("The model's logits are not finite: its weights are damaged, or 16 bits overflowed")
+    return found
 
 
 @dataclass(eq=False)
@@ -74,18 +83,13 @@ class Search(ABC):
         return [Feed(branch.state, branch.ids[branch.state.length :]) for branch in self.live]
 
     @abstractmethod
-    def advance(self, logits: np.ndarray) -> None:
+    def advance(self, logits: np.ndarray, normalisers: np.ndarray) -> None:
         """Take the rows that `feeds` asked for, which may be overwritten."""
 
     def close(self) -> None:
         for branch in self.live:
             branch.state.release()
         self.live = []
-
-    def _normaliser(self, logits: np.ndarray) -> float:
-        if not math.isfinite(normaliser := select.log_sum_exp(logits)):
-            raise CheckpointError("The model's logits are not finite: its weights are damaged, or 16 bits overflowed")
-        return normaliser
 
     def _apply_rules(self, scores: np.ndarray, ids: np.ndarray) -> None:
         apply_rules(scores, ids, self.options, self.prompt_length, self.limit)

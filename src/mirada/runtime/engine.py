@@ -54,6 +54,10 @@ class Engine:
         self._kept: tuple[np.ndarray, State] | None = None
 
     @property
+    def threads(self) -> int:
+        return self.placement.threads
+
+    @property
     def vocabulary(self) -> int:
         return len(self.network.decoder.embedding.tokens.weight)
 

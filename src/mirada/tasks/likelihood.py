@@ -60,7 +60,5 @@ def _log_probability(model: Loaded, ids: np.ndarray, first: int) -> float:
         for start in range(first, len(ids), SCORED_ROWS):
             targets = ids[start : start + SCORED_ROWS]
             rows = model.engine.step([Feed(state, ids[state.length : start + len(targets) - 1], len(targets))])
-            total += sum(
-                float(row[target]) - select.log_sum_exp(row) for row, target in zip(rows, targets, strict=True)
-            )
+            total += (rows[range(len(rows)), targets] - select.log_sum_exps(rows, model.engine.threads)).sum()
     return total

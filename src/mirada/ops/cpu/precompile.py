@@ -18,7 +18,8 @@ def precompile() -> None:
             return
         done.parent.mkdir(parents=True, exist_ok=True)
         (done.parent / "lock").touch()
-        kernels = [attention.ATTEND, packing.PACK, quantising.QUANTISE, linear.linear_kernel("int8"), *rowwise.KERNELS]
+        kernels = [attention.ATTEND, packing.PACK, quantising.QUANTISE, select.SUM, linear.linear_kernel("int8")]
+        kernels += rowwise.KERNELS
         for make in (linear.linear_kernel, rowwise.embed_kernel, quantising.measure_kernel, quantising.weights_kernel):
             kernels += map(make, packing.STORAGE.values())
         assert all(kernel.code for kernel in kernels) and team(1)

@@ -1,30 +1,62 @@
 """Choosing from a row of scores in a few passes over it, without sorting the vocabulary."""
 
 import math
+from functools import cache
 
 import numpy as np
 
-from mirada.ops.cpu import memory
+from mirada.ops.batch import Batch
 from mirada.ops.cpu.compiler import compiled, inlined
 from mirada.ops.cpu.functions import exp
-from mirada.ops.cpu.memory import Pointer, doubles, floats, integers
+from mirada.ops.cpu.kernel import Kernel
+from mirada.ops.cpu.memory import Pointer, address, doubles, fields, floats, integers, record_at
+from mirada.ops.cpu.program import Instruction, Program, Variable
 from mirada.ops.cpu.target import LANES, PANEL
+from mirada.ops.cpu.team import team
 from mirada.ops.cpu.vectors import Vector, if_less, lane_numbers, largest, load, maximum, splat, store, total
 
 GOLDEN, SCRAMBLE_1, SCRAMBLE_2 = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 
 
+SUMMING = fields("x width y")
+NO_OFFSET = np.zeros(1)
+
+
 def log_sum_exp(scores: np.ndarray) -> float:
     """What to subtract from scores to get log-probabilities. Not finite if a score is NaN or +inf."""
-    scores = np.ascontiguousarray(scores, np.float32)
-    return float(compiled(_log_sum_exp, "float64(int64, int64)").ctypes(memory.address(scores), len(scores)))
+    return log_sum_exps(scores[None], 1).item()
+
+
+def log_sum_exps(rows: np.ndarray, threads: int) -> np.ndarray:
+    rows, out = np.ascontiguousarray(rows, np.float32), np.empty(len(rows))
+    if len(rows) == 1:  # not worth a team's hand-over
+        out[0] = compiled(_log_sum_exp, "float64(int64, int64)").ctypes(address(rows), rows.size)
+    else:
+        _summing(threads).run(team(threads), Batch([len(rows)]), (rows, out))
+    return out
+
+
+@cache
+def _summing(threads: int) -> Program:
+    """One for each team, whose lock guards it."""
+    sizes = {"rows": Variable(lambda call: call.batch.rows), "width": Variable(lambda call: call.inputs[0].shape[1])}
+    arrays = {"x": Variable(lambda call: call.inputs[0]), "y": Variable(lambda call: call.inputs[1])}
+    return Program([Instruction(SUM, {"block": 1, "parts": 1, **sizes, **arrays}, phase=0)], [], 0)
 
 
 def best(scores: np.ndarray, count: int) -> np.ndarray:
     """The places of the `count` highest scores above -inf, highest first. The earlier place wins a tie."""
-    scores, places = np.ascontiguousarray(scores, np.float32), np.empty(max(count, 1), np.int64)
-    kernel = compiled(_best, "int64(int64, int64, int64, int64)").ctypes
-    return places[: min(count, kernel(memory.address(scores), len(scores), memory.address(places), len(places)))]
+    return best_of_rows(scores[None], NO_OFFSET, count)[0]
+
+
+def best_of_rows(rows: np.ndarray, offsets: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """As `best`, for the rows laid end to end, each with its offset added. Returns the sums too."""
+    rows, offsets = np.ascontiguousarray(rows, np.float32), np.ascontiguousarray(offsets, np.float64)
+    assert offsets.shape == rows.shape[:1]
+    out = np.empty((2, max(count, 1)), np.int64)
+    kernel = compiled(_best, "int64(int64, int64, int64, int64, int64, int64)").ctypes
+    found = min(count, kernel(address(rows), *rows.shape, address(offsets), address(out), out.shape[1]))
+    return out[0, :found], out[1, :found].view(np.float64)
 
 
 def weights(scores: np.ndarray, temperature: float) -> np.ndarray:
@@ -32,7 +64,7 @@ def weights(scores: np.ndarray, temperature: float) -> np.ndarray:
     scores, out = np.ascontiguousarray(scores, np.float32), np.empty(len(scores), np.float32)
     coldness = min(max(1 / temperature, 1e-30), 1e30)
     compiled(_weights, "void(int64, int64, int64, float64)").ctypes(
-        memory.address(scores), len(scores), memory.address(out), coldness
+        address(scores), len(scores), address(out), coldness
     )
     return out
 
@@ -41,14 +73,14 @@ def nucleus_floor(weights: np.ndarray, share: float) -> float:
     """The highest weight such that it and all above it make up `share` of the total. The largest weight must be 1."""
     weights = np.ascontiguousarray(weights, np.float32)
     kernel = compiled(_nucleus_floor, "float64(int64, int64, float64)").ctypes
-    return float(kernel(memory.address(weights), len(weights), share))
+    return float(kernel(address(weights), len(weights), share))
 
 
 def noise(tokens: np.ndarray, seed: int, sample: int, position: int) -> np.ndarray:
     """An exponentially distributed number for each token, which depends on these four values and on nothing else."""
     tokens, uniform = np.ascontiguousarray(tokens, np.int64), np.empty(len(tokens))
     kernel = compiled(_uniform, "void(int64, int64, int64, uint64, uint64, uint64)").ctypes
-    kernel(memory.address(tokens), len(tokens), memory.address(uniform), seed % 2**64, sample, position)
+    kernel(address(tokens), len(tokens), address(uniform), seed % 2**64, sample, position)
     return -np.log(uniform)
 
 
@@ -66,8 +98,17 @@ def _highest(scores: Pointer, count: int) -> float:
     return largest(peaks)
 
 
-def _log_sum_exp(address: int, count: int) -> float:
-    scores = floats(address)
+def _log_sum_exp(start: int, count: int) -> float:
+    return _row_sum(floats(start), count)
+
+
+def _sum_rows(arguments: int, row: int, _: int, __: int, scratch: int) -> None:
+    op = record_at(arguments, SUMMING)
+    doubles(op.y)[row] = _row_sum(floats(op.x) + row * op.width, op.width)
+
+
+@inlined
+def _row_sum(scores: Pointer, count: int) -> float:
     peak, weight_sum = _highest(scores, count), 0.0
     for start in range(0, count, 1024):  # short float32 sums, so that small weights aren't rounded away
         sums = splat(0.0)
@@ -77,29 +118,31 @@ def _log_sum_exp(address: int, count: int) -> float:
     return peak + math.log(weight_sum)
 
 
-def _weights(address: int, count: int, out: int, coldness: float) -> None:
-    scores = floats(address)
+def _weights(start: int, count: int, out: int, coldness: float) -> None:
+    scores = floats(start)
     peak = max(_highest(scores, count), -3e38)
     for i in range(0, count, LANES):
         store(floats(out) + i, exp((load(scores + i, count - i) - peak) * coldness), count - i)
 
 
-def _best(address: int, count: int, out: int, wanted: int) -> int:
-    scores, places = floats(address), integers(out)
-    found, bar = 0, -np.inf
-    for start in range(0, count, PANEL):
-        if _highest(scores + start, min(PANEL, count - start)) <= bar:
-            continue
-        for i in range(start, min(start + PANEL, count)):
-            if scores[i] > bar:
-                found = min(found + 1, wanted)
-                rank = found - 1
-                while rank and scores[places[rank - 1]] < scores[i]:
-                    places[rank] = places[rank - 1]
-                    rank -= 1
-                places[rank] = i
-                if found == wanted:
-                    bar = scores[places[wanted - 1]]
+def _best(first: int, rows: int, count: int, offsets: int, out: int, wanted: int) -> int:
+    places, sums = integers(out), doubles(out) + wanted
+    found, bar = 0, sums + (wanted - 1)  # what a newcomer must beat
+    bar[0] = -np.inf
+    for row in range(rows):
+        scores, offset = floats(first) + row * count, doubles(offsets)[row]
+        for start in range(0, count, PANEL):
+            if _highest(scores + start, min(PANEL, count - start)) + offset <= bar[0]:
+                continue
+            for i in range(start, min(start + PANEL, count)):
+                score = scores[i] + offset
+                if score > bar[0]:
+                    found = min(found + 1, wanted)
+                    rank = found - 1
+                    while rank and sums[rank - 1] < score:
+                        places[rank], sums[rank] = places[rank - 1], sums[rank - 1]
+                        rank -= 1
+                    places[rank], sums[rank] = row * count + i, score
     return found
 
 
@@ -115,9 +158,9 @@ def _weight_from(weights: Pointer, count: int, floor: float) -> float:
     return weight_sum
 
 
-def _nucleus_floor(address: int, count: int, share: float) -> float:
+def _nucleus_floor(start: int, count: int, share: float) -> float:
     """Bisection on a logarithmic scale, until no float32 lies between the bounds."""
-    weights = floats(address)
+    weights = floats(start)
     needed = share * _weight_from(weights, count, 0.0)
     enough, too_high = np.float32(1e-30), np.float32(1.0000001)
     while True:
@@ -144,3 +187,6 @@ def _uniform(tokens: int, count: int, out: int, seed: np.uint64, sample: np.uint
     for i in range(count):
         bits = _scramble(state, np.uint64(integers(tokens)[i]))
         doubles(out)[i] = (np.int64(bits >> np.uint64(12)) + 0.5) * 2.0**-52  # never 0 or 1
+
+
+SUM = Kernel(_sum_rows, SUMMING)
