@@ -39,7 +39,7 @@ class Engine:
 
     def generate(self, prompts: list, new_tokens: int, options: dict, seed: int, on_token: Callable | None) -> list:
         settings = genai.GenerationConfig(
-            min_new_tokens=new_tokens, max_new_tokens=new_tokens, rng_seed=seed, **options
+            min_new_tokens=new_tokens, max_new_tokens=new_tokens, ignore_eos=True, rng_seed=seed, **options
         )
         settings.set_eos_token_id(config(self.name)["eos_token_id"])
         inputs = genai.TokenizedInputs(*map(openvino.Tensor, padded(prompts)))
