@@ -11,7 +11,7 @@ import numpy as np
 from mirada.ops.cpu.compiler import inlined, subroutine
 from mirada.ops.cpu.functions import exp
 from mirada.ops.cpu.kernel import Kernel
-from mirada.ops.cpu.memory import Pointer, address_of, fields, floats, integers, prefetch, record_at
+from mirada.ops.cpu.memory import Pointer, address_of, fields, floats, integers, record_at, touch
 from mirada.ops.cpu.rowwise import copy
 from mirada.ops.cpu.target import LANES, PANEL, TILE_ROWS
 from mirada.ops.cpu.tile import multiply_floats
@@ -83,8 +83,8 @@ def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) 
 
     begin, end = max(0, span.position - behind) & -PANEL, min(span.keys, span.position + span.queries + ahead)
     for start in range(begin, end, PANEL):
-        tile = begin, start, end
-        values = floats(_gather(address, kv_head, integers(op.slots) + span.first_slot, tile, offsets, keys, spare))
+        slots = integers(op.slots) + (span.first_slot + start)
+        values = floats(_gather(address, kv_head, slots, min(PANEL, end - start), offsets, keys, spare))
         for line in range(0, lines, TILE_ROWS):
             rows = min(TILE_ROWS, lines - line)
             count = min(PANEL, end - start, positions[line + rows - 1] + ahead + 1 - start)
@@ -111,33 +111,40 @@ def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) 
 
 @subroutine
 def _gather(
-    address: int, head: int, slots: Pointer, tile: tuple[int, int, int], offsets: Pointer, keys: Pointer, spare: Pointer
+    address: int, head: int, slots: Pointer, count: int, offsets: Pointer, keys: Pointer, spare: Pointer
 ) -> int:
-    """Transpose a tile's keys, and prefetch the next tile. Its values lie at `offsets` from the returned address."""
-    op, (begin, start, end) = record_at(address, ATTENTION), tile
-    size, slot_stride, count = op.size, op.slot_stride, min(end - start, PANEL)
-    all_keys, all_values = floats(op.keys) + head * op.head_stride, floats(op.values) + head * op.head_stride
-    padded, tile_keys, tile_values = (size + LANES - 1) & -LANES, all_keys, all_values
-    for key in range((count + LANES - 1) & -LANES):
-        offsets[key] = slots[start + min(key, count - 1)] * slot_stride
+    """Transpose a tile's keys. Its values lie at `offsets` from the returned address."""
+    op = record_at(address, ATTENTION)
+    size, slot_stride = op.size, op.slot_stride
+    padded, whole = (size + LANES - 1) & -LANES, (count + LANES - 1) & -LANES
+    from_keys, from_values = floats(op.keys) + head * op.head_stride, floats(op.values) + head * op.head_stride
+    for key in range(whole):
+        offsets[key] = slots[min(key, count - 1)] * slot_stride
+    quarter = (count + 3) // 4
+    for key in range(quarter):  # memory arrives fastest if it is first read in order, from four places at once
+        places = offsets[key], offsets[key + quarter], offsets[key + 2 * quarter], offsets[key + 3 * quarter]
+        _touch_four(from_keys, places, size)
+        _touch_four(from_values, places, size)
     if size != padded:  # whole vectors would reach past the head, so they are read from a copy
-        tile_keys, tile_values = spare, spare + padded
-        for key in range((count + LANES - 1) & -LANES):
-            copy(all_keys + offsets[key], size, tile_keys + 2 * key * padded, padded)
-            copy(all_values + offsets[key], size, tile_values + 2 * key * padded, padded)
+        for key in range(whole):
+            copy(from_keys + offsets[key], size, spare + 2 * key * padded, padded)
+            copy(from_values + offsets[key], size, spare + (2 * key + 1) * padded, padded)
             offsets[key] = 2 * key * padded
-
-    # After a head's last tile, this thread most likely takes the next head's first.
-    following, shift = (start + PANEL, 0) if start + PANEL < end else (begin, op.head_stride)
-    for block in range(0, (count + LANES - 1) & -LANES, 8):
-        for key in range(following + block, min(following + block + 8, end)):
-            coming = slots[key] * slot_stride + shift
-            for d in range(0, size, LANES):
-                prefetch(all_keys + (coming + d))
-                prefetch(all_values + (coming + d))
+        from_keys, from_values = spare, spare + padded
+    for block in range(0, whole, 8):
         for d in range(0, padded, 4):
-            transpose(tile_keys + d, offsets + block, keys + (d * PANEL + block), PANEL)
-    return address_of(tile_values)
+            transpose(from_keys + d, offsets + block, keys + (d * PANEL + block), PANEL)
+    return address_of(from_values)
+
+
+@inlined
+def _touch_four(start: Pointer, places: tuple[int, int, int, int], size: int) -> None:
+    a, b, c, d = places
+    for i in range(0, size, LANES):
+        touch(start + (a + i))
+        touch(start + (b + i))
+        touch(start + (c + i))
+        touch(start + (d + i))
 
 
 @subroutine

@@ -8,9 +8,7 @@ from mirada.ops.cpu.vectors import Vector, if_less, low_bits_as_exponent, maximu
 IDENTITY, RELU, GELU, GELU_TANH, SILU, TANH = range(6)
 ACTIVATIONS = {None: IDENTITY, "relu": RELU, "gelu": GELU, "gelu_tanh": GELU_TANH, "silu": SILU, "tanh": TANH}
 
-ROUNDER = (
-    1.5 * 2**23 + 127
-)  # adding it rounds to a whole number, and leaves that plus the exponent's bias in the low bits
+ROUNDER = 1.5 * 2**23 + 127  # adding it rounds, and leaves the whole number plus the exponent's bias in the low bits
 LN2_HIGH = 0.693359375  # has few enough bits to multiply exactly
 LN2_LOW = math.log(2) - LN2_HIGH
 LOG2_E, SQRT_HALF, SQRT_8_OVER_PI = 1 / math.log(2), math.sqrt(0.5), math.sqrt(8 / math.pi)
@@ -22,10 +20,11 @@ def exp(x: Vector) -> Vector:
     rounded = multiply_add(x, LOG2_E, ROUNDER)
     n = rounded - ROUNDER
     r = multiply_add(n, -LN2_LOW, multiply_add(n, -LN2_HIGH, x))  # x = n ln 2 + r
-    series = multiply_add(r, 1 / 5040, 1 / 720)
-    for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
-        series = multiply_add(series, r, coefficient)
-    return if_less(x, -80.0, 0.0, series * low_bits_as_exponent(rounded))
+    square, power = r * r, low_bits_as_exponent(rounded)
+    series = multiply_add(r, 1 / 5040, 1 / 720)  # two terms at a time, so that fewer steps wait for one another
+    series = multiply_add(series, square, multiply_add(r, 1 / 120, 1 / 24))
+    series = multiply_add(series, square, multiply_add(r, 1 / 6, 1 / 2))
+    return if_less(x, -80.0, 0.0, multiply_add(multiply_add(series, square, r), power, power))
 
 
 @inlined

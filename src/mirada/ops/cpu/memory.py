@@ -61,8 +61,13 @@ def address_of(_: Any, pointer: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, pointer: Any) -> Any:
-    return types.void(pointer), lambda context, builder, _, args: emit_prefetch(builder, builder.ptrtoint(args[0], I64))
+def touch(_: Any, pointer: Any) -> Any:
+    """Read a word and drop it. Unlike a prefetch, that sets the processor's own prefetcher going."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        builder.load_atomic(builder.bitcast(args[0], I32.as_pointer()), "monotonic", 4, typ=I32)  # never optimised out
+
+    return types.void(pointer), emit
 
 
 @type_callable(operator.add)

@@ -11,7 +11,7 @@ from mirada.ops.cpu.functions import exp
 from mirada.ops.cpu.kernel import Kernel
 from mirada.ops.cpu.memory import Pointer, address, doubles, fields, floats, integers, record_at
 from mirada.ops.cpu.program import Instruction, Program, Variable
-from mirada.ops.cpu.target import LANES, PANEL
+from mirada.ops.cpu.target import LANES
 from mirada.ops.cpu.team import team
 from mirada.ops.cpu.vectors import Vector, if_less, lane_numbers, largest, load, maximum, splat, store, total
 
@@ -19,6 +19,7 @@ GOLDEN, SCRAMBLE_1, SCRAMBLE_2 = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1
 
 
 SUMMING = fields("x width y")
+RUN = 2 * LANES  # scores that are passed over together if none is high enough
 NO_OFFSET = np.zeros(1)
 
 
@@ -86,16 +87,15 @@ def noise(tokens: np.ndarray, seed: int, sample: int, position: int) -> np.ndarr
 
 @inlined
 def _load_scores(scores: Pointer, left: int) -> Vector:
-    loaded = load(scores, left)
-    return loaded if left >= LANES else if_less(lane_numbers(), left, loaded, -np.inf)
+    return if_less(lane_numbers(), left, load(scores, left), -np.inf)
 
 
 @inlined
 def _highest(scores: Pointer, count: int) -> float:
-    peaks = splat(-np.inf)
-    for i in range(0, count, LANES):
-        peaks = maximum(_load_scores(scores + i, count - i), peaks)
-    return largest(peaks)
+    whole, peaks = count & -LANES, splat(-np.inf)
+    for i in range(0, whole, LANES):
+        peaks = maximum(load(scores + i, LANES), peaks)
+    return largest(peaks if whole == count else maximum(_load_scores(scores + whole, count - whole), peaks))
 
 
 def _log_sum_exp(start: int, count: int) -> float:
@@ -109,11 +109,12 @@ def _sum_rows(arguments: int, row: int, _: int, __: int, scratch: int) -> None:
 
 @inlined
 def _row_sum(scores: Pointer, count: int) -> float:
-    peak, weight_sum = _highest(scores, count), 0.0
-    for start in range(0, count, 1024):  # short float32 sums, so that small weights aren't rounded away
+    peak, whole = _highest(scores, count), count & -LANES
+    weight_sum = np.float64(total(exp(_load_scores(scores + whole, count - whole) - peak)))
+    for start in range(0, whole, 1024):  # short float32 sums, so that small weights aren't rounded away
         sums = splat(0.0)
-        for i in range(start, min(start + 1024, count), LANES):
-            sums = sums + exp(_load_scores(scores + i, count - i) - peak)
+        for i in range(start, min(start + 1024, whole), LANES):
+            sums = sums + exp(load(scores + i, LANES) - peak)
         weight_sum += total(sums)
     return peak + math.log(weight_sum)
 
@@ -131,10 +132,10 @@ def _best(first: int, rows: int, count: int, offsets: int, out: int, wanted: int
     bar[0] = -np.inf
     for row in range(rows):
         scores, offset = floats(first) + row * count, doubles(offsets)[row]
-        for start in range(0, count, PANEL):
-            if _highest(scores + start, min(PANEL, count - start)) + offset <= bar[0]:
+        for start in range(0, count, RUN):
+            if start + RUN <= count and _highest(scores + start, RUN) + offset <= bar[0]:
                 continue
-            for i in range(start, min(start + PANEL, count)):
+            for i in range(start, min(start + RUN, count)):
                 score = scores[i] + offset
                 if score > bar[0]:
                     found = min(found + 1, wanted)
