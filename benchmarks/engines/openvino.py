@@ -39,9 +39,11 @@ class Engine:
 
     def generate(self, prompts: list, new_tokens: int, options: dict, seed: int, on_token: Callable | None) -> list:
         settings = genai.GenerationConfig(
-            min_new_tokens=new_tokens, max_new_tokens=new_tokens, ignore_eos=True, rng_seed=seed, **options
+            min_new_tokens=new_tokens, max_new_tokens=new_tokens, rng_seed=seed, **options
         )
-        settings.set_eos_token_id(config(self.name)["eos_token_id"])
+        # Its beams end at the end token whatever the least length, so they are given a rare word for one.
+        model = config(self.name)
+        settings.set_eos_token_id(model["vocab_size"] - 2 if "num_beams" in options else model["eos_token_id"])
         inputs = genai.TokenizedInputs(*map(openvino.Tensor, padded(prompts)))
         return self.pipeline.generate(inputs, settings, on_token and _Streamer(on_token)).tokens
 
