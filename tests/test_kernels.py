@@ -92,6 +92,16 @@ def test_linear_in_8_bits(rows, inputs, outputs, dtype):
     np.testing.assert_array_equal(alone[0], together[-1])
 
 
+@given(st.integers(0, 63), st.integers(0, 63), st.sampled_from([-1.0, 1.0]))
+def test_8_bits_never_overflow_when_inputs_and_weights_line_up(first, second, sign):
+    """After the rotation these are all at their limit together, which is the worst case for sums in 16 bits."""
+    x = torch.zeros(1, 64)
+    x[0, first], x[0, second] = sign, 1
+    weight = torch.cat([x, -x]).repeat(8, 1)
+    ours = on_kernels(lambda ops, x: ops.linear(x, weight, None), Batch([1]), x, matrices=[weight], int8=True)
+    np.testing.assert_allclose(ours, (x @ weight.T).numpy(), rtol=0.03)
+
+
 def test_8_bits_survive_huge_channels():
     weight, x = normal(200, 256), normal(9, 256)
     weight[7, 3], x[:, 3] = 40, 2000  # an attention sink
@@ -217,6 +227,16 @@ def test_selection(count, wanted, share):
     floor, needed = select.nucleus_floor(weights, share), share * weights.sum()
     assert floor in weights
     assert weights[weights > floor].sum() - 1e-4 <= needed <= weights[weights >= floor].sum() + 1e-4
+
+
+@given(st.integers(2, 9), st.integers(1, 300), st.integers(1, 20))
+def test_selection_across_rows(count, width, wanted):
+    rows, offsets = normal(count, width).numpy(), normal(count).double().numpy()
+    assert select.log_sum_exps(rows, threads=2).tolist() == [select.log_sum_exp(row) for row in rows]
+    sums = (rows + offsets[:, None]).ravel()
+    places, found = select.best_of_rows(rows, offsets, wanted)
+    assert places.tolist() == np.argsort(-sums, kind="stable")[:wanted].tolist()
+    assert found.tolist() == sums[places].tolist()
 
 
 def test_noise_depends_on_the_token_and_not_on_its_neighbours():

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,10 +15,10 @@ TARGETS = {
     "generic": {"NUMBA_CPU_NAME": "generic"},
 }
 ASSEMBLY = """
-import numba
+import numba, sys
 from mirada.ops.cpu import attention, compiler, linear, target
 print(target.TARGET.name)
-for kernel in (linear.linear_kernel("bfloat16"), attention.ATTEND):
+for kernel in (linear.linear_kernel(sys.argv[1]), attention.ATTEND):
     print(numba.cfunc("void(i8, i8, i8, i8, i8)", **compiler.OPTIONS)(kernel.task)._library.get_asm_str())
 """
 on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 processor")
@@ -49,9 +50,23 @@ def test_kernels_and_families_on_avx2_and_a_generic_processor():
 
 @on_x86
 def test_avx2_code_has_no_wider_registers():
-    assembly = output(python("-c", ASSEMBLY, **TARGETS["AVX2"]))
+    assembly = output(python("-c", ASSEMBLY, "bfloat16", **TARGETS["AVX2"]))
     assert assembly.startswith("AVX2") and "vfmadd231ps" in assembly and "ymm" in assembly
     assert "zmm" not in assembly
+
+
+@on_x86
+@pytest.mark.parametrize(
+    "name, features, instruction",
+    [
+        ("AVX-512", "+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni", r"vpdpbusd.*zmm"),
+        ("AVX2", "+avx2,+fma,+f16c,+avxvnni", r"vpdpbusd.*ymm"),
+    ],
+)
+def test_8_bit_code_uses_vnni_where_there_is_any(name, features, instruction):
+    """Only compiled, since this processor may lack the instructions."""
+    assembly = output(python("-c", ASSEMBLY, "int8", NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features))
+    assert assembly.startswith(name) and re.search(instruction, assembly)
 
 
 def test_kernels_compile_once_even_when_two_processes_start_together(saved, tmp_path):
