@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from mirada.errors import CheckpointError, InputError, MiradaError, ResourceError
 
 if TYPE_CHECKING:
-    from mirada import nn
+    from mirada import nn, views
     from mirada.model import Model, load
     from mirada.tasks.results import Answer, Box, Entity, Generation, Label
 
@@ -24,13 +24,14 @@ __all__ = [
     "ResourceError",
     "load",
     "nn",
+    "views",
 ]
 
 
 def __getattr__(name: str) -> Any:
     """PyTorch takes over a second to import, so it waits until something needs it."""
-    if name == "nn":
-        return import_module("mirada.nn")
+    if name in ("nn", "views"):
+        return import_module(f"mirada.{name}")
     if name in __all__:
         return getattr(import_module("mirada.model" if name in ("Model", "load") else "mirada.tasks.results"), name)
     raise AttributeError(f"module 'mirada' has no attribute {name!r}")

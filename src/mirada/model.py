@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -32,6 +32,12 @@ from mirada.tasks.generate import Stream
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.prompts import is_batch, one_or_many, paired
 from mirada.tasks.routing import Defaults, Named, Work
+
+if TYPE_CHECKING:
+    from mirada.looking.explanation import Explanation
+    from mirada.looking.trace import Trace
+    from mirada.views.diagram_view import Diagram
+    from mirada.views.positions_view import Positions
 
 ON_TOKEN_IDS = ("generate", "perplexity")
 
@@ -155,6 +161,39 @@ class Model:
         """[position, output] for one sequence. `target_ids` is a decoder's input, from its start token on."""
         return logits.logits(self._loaded, ids, target_ids)
 
+    def trace(self, text: Any, target: Any = None, *, layers: Any = None, off: Any = None) -> "Trace":
+        """The attention, queries, keys, values and hidden states of one text, pair of texts or picture.
+
+        An encoder-decoder writes its own `target` unless given one. `layers` are those to keep, and `off` lists the
+        heads to switch off, each as (layer, head), or for an encoder-decoder as (kind, layer, head).
+        """
+        from mirada.looking.tracing import trace
+
+        return trace(self._models.for_input(text), text, target, layers, off)
+
+    def explain(self, prompt: Any, *, compare: Any = True, top: int = 10, **options: Any) -> "Explanation":
+        """What `generate` does at each step, with the `top` candidates; 40 steps unless the options give a length.
+
+        `compare` adds the other two of greedy decoding, beams and sampling, or a run for each of a list of options.
+        """
+        from mirada.looking.explain import explain
+
+        return self._models.run(
+            "generate", [prompt], lambda model, *_: [explain(model, prompt, options, compare, top)]
+        )[0]
+
+    def positions(self, n: int | None = None, *, dimensions: Any = None) -> "Positions":
+        """A view of how the model tells its first n positions apart, with curves for some `dimensions`."""
+        from mirada.looking.parts import positions
+
+        return positions(self._loaded, n, dimensions)
+
+    def diagram(self) -> "Diagram":
+        """A view of the model's blocks and their sizes. It prints as text, too."""
+        from mirada.looking.parts import diagram
+
+        return diagram(self._loaded)
+
     def info(self) -> dict[str, Any]:
         """What the model is, what it can do, and how it runs here."""
         return describe.describe(self._loaded)
@@ -162,6 +201,10 @@ class Model:
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write an ordinary Hugging Face folder, with any edits made through `network`."""
         self._loaded.save(Path(folder).expanduser(), overwrite)
+
+    @property
+    def name(self) -> str:
+        return self._loaded.name
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -31,6 +31,16 @@ SIDE_FILES = [
 
 def locate(name: str | os.PathLike[str], revision: str | None, check: Callable[[Path], object]) -> Path:
     """`check` sees the folder once config.json is there, so that it can refuse before the weights are downloaded."""
+    return _folder(name, revision, lambda: _cached(str(name), revision) or _download(str(name), revision, check))
+
+
+def tokenizer_files(name: str | os.PathLike[str]) -> dict[str, bytes]:
+    """A checkpoint's small files, without downloading its weights."""
+    folder = _folder(name, None, lambda: _cached(str(name), None, weights=False) or _download_side_files(str(name)))
+    return {file.name: file.read_bytes() for pattern in ["config.json", *SIDE_FILES] for file in folder.glob(pattern)}
+
+
+def _folder(name: str | os.PathLike[str], revision: str | None, from_hub: Callable[[], Path]) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
         return path
@@ -39,14 +49,14 @@ def locate(name: str | os.PathLike[str], revision: str | None, check: Callable[[
     if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1 or "\\" in name:
         raise CheckpointError(f"There is no folder {name}")
     try:
-        return _cached(name, revision) or _download(name, revision, check)
+        return from_hub()
     except MiradaError:
         raise
     except Exception as error:  # the client raises its HTTP library's errors too, and that library varies by version
         raise CheckpointError(_explain(error, name, revision)) from None
 
 
-def _cached(name: str, revision: str | None) -> Path | None:
+def _cached(name: str, revision: str | None, weights: bool = True) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(name, "config.json", revision=revision)
@@ -54,28 +64,49 @@ def _cached(name: str, revision: str | None) -> Path | None:
         return None
     folder = Path(config).parent
     # Another library may have fetched the weights without the tokenizer, or only some of the shards.
-    weights = weight_files(folder)
+    files = weight_files(folder)
     reads_input = any(any(folder.glob(pattern)) for pattern in [*TOKENIZER_FILES, "preprocessor_config.json"])
-    return folder if weights and reads_input and all(file.is_file() for file in weights) else None
+    return folder if reads_input and (not weights or (files and all(file.is_file() for file in files))) else None
+
+
+def _listing(name: str, revision: str | None) -> dict[str, int]:
+    """The size of each file."""
+    from huggingface_hub import list_repo_tree, model_info
+
+    model_info(name, revision=revision, timeout=15)  # fails at once without a network, where the rest keep retrying
+    return {entry.path: getattr(entry, "size", 0) for entry in list_repo_tree(name, revision=revision, recursive=True)}
+
+
+def _is_side_file(file: str) -> bool:
+    return any(fnmatch(file, pattern) and file.count("/") == pattern.count("/") for pattern in SIDE_FILES)
+
+
+def _download_side_files(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    listed = _listing(name, None)
+    files = [file for file in listed if _is_side_file(file) and "/" not in file]
+    if not files:
+        raise CheckpointError(f"{name} has no tokenizer files")
+    files += ["config.json"] * ("config.json" in listed)  # last, since it marks the folder as complete
+    return Path([hf_hub_download(name, file) for file in files][-1]).parent
 
 
 def _download(name: str, revision: str | None, check: Callable[[Path], object]) -> Path:
-    from huggingface_hub import hf_hub_download, list_repo_tree, model_info
+    from huggingface_hub import hf_hub_download
 
     def fetch(file: str) -> Path:
         return Path(hf_hub_download(name, file, revision=revision))
 
-    model_info(name, revision=revision, timeout=15)  # fails at once without a network, where the rest keep retrying
-    sizes = {entry.path: getattr(entry, "size", 0) for entry in list_repo_tree(name, revision=revision, recursive=True)}
+    sizes = _listing(name, revision)
     listed = next((file for file in WEIGHT_NAMES if file in sizes), None)
     if listed is None or "config.json" not in sizes:
         raise missing_weights(name, list(sizes))
     folder = fetch("config.json").parent
     check(folder)
     print(f"Downloading {name}.", file=sys.stderr)
-    for file in sizes:  # before the weights, so that a folder with all its weights is complete
-        if any(fnmatch(file, pattern) and file.count("/") == pattern.count("/") for pattern in SIDE_FILES):
-            fetch(file)
+    for file in filter(_is_side_file, sizes):  # before the weights, so that a folder with all its weights is complete
+        fetch(file)
     files = [file.name for file in weight_files(fetch(listed).parent)] if listed.endswith(".json") else [listed]
     least = sum(sizes.get(file) or 0 for file in files) // 4  # 32-bit weights, loaded in 8 bits
     require_memory(least, f"Even in int8, {name}", "choose a smaller model")

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import mirada
+from mirada.cli import looking_commands as looking
 from mirada.cli import reading_commands as reading
 from mirada.cli import writing_commands as writing
 from mirada.cli.chat_command import chat
@@ -29,6 +30,9 @@ COMMANDS: list[Callable[..., Any]] = [
     reading.next_sentence,
     reading.perplexity,
     detect,
+    looking.look,
+    looking.tokenize,
+    looking.lab,
     evaluate,
     info,
 ]
@@ -54,4 +58,4 @@ def _show_version(asked: bool) -> None:
 def overview(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Run Hugging Face models, fast, on an ordinary machine."""
+    """Run Hugging Face models, fast, on an ordinary machine, and look inside them."""

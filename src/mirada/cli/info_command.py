@@ -5,10 +5,12 @@ from typing import Annotated, Any
 from typer import Argument
 
 import mirada
-from mirada.cli.flags import ModelFlags, OutputFlags
+from mirada.cli.flags import ModelFlags, OutputFlags, flag
 from mirada.cli.output import aligned, opened, show_json
 from mirada.cli.rows import writes_json
 from mirada.cli.terminal import show
+from mirada.cli.viewing import deliver, label_language, saves_view
+from mirada.errors import InputError
 
 MOST_LISTED = 12
 
@@ -17,15 +19,35 @@ def info(
     output: OutputFlags,
     model: ModelFlags,
     name: Annotated[str | None, Argument(help="The same as --model.", show_default=False)] = None,
+    diagram: Annotated[
+        bool, flag("--diagram", help="Draw the model's blocks. --out may be a page or a picture.")
+    ] = False,
 ) -> None:
     """Describe a model, or this machine and the default models."""
     model.model = name or model.model
+    if diagram:
+        return _draw(output, model)
     with opened(output) as out:
         facts = model.load("generate").info() if model.model else _installation(model.language)
         if writes_json(output):
             show_json(facts, out)
         else:
             show(aligned([[key.replace("_", " "), _readable(value)] for key, value in facts.items()]) + "\n", out)
+
+
+def _draw(output: OutputFlags, model: ModelFlags) -> None:
+    if not model.model:
+        raise InputError("--diagram needs a model, as in: mirada info openai-community/gpt2 --diagram")
+    saves_view(output)
+    view = model.load("generate").diagram()
+    view.language = label_language(model.language)
+    deliver(
+        view,
+        output,
+        model.language,
+        lambda: {"parameters": view.parameters, "stacks": view.columns},
+        lambda _: str(view),
+    )
 
 
 def _installation(language: str | None) -> dict[str, Any]:

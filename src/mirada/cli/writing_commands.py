@@ -9,6 +9,7 @@ from mirada.cli.flags import DecodingFlags, InputFlags, ModelFlags, OutputFlags,
 from mirada.cli.output import opened
 from mirada.cli.rows import Task, note_forgotten_input, open_input, run_task, text_column, writes_json, writes_table
 from mirada.cli.terminal import show
+from mirada.cli.viewing import deliver, one_text, saves_view
 
 Text = Annotated[str | None, Argument(help="[default: --input, or standard input]", show_default=False)]
 
@@ -39,9 +40,18 @@ def writing_task(
 
 
 def generate(
-    inputs: InputFlags, output: OutputFlags, model: ModelFlags, decoding: DecodingFlags, prompt: Text = None
+    inputs: InputFlags,
+    output: OutputFlags,
+    model: ModelFlags,
+    decoding: DecodingFlags,
+    prompt: Text = None,
+    explain: Annotated[
+        bool, flag("--explain", help="Show each step, and compare strategies. --out may be a page or a picture.")
+    ] = False,
 ) -> None:
     """Continue a prompt. Standard input is one prompt; --input has one in each line or row."""
+    if explain:
+        return _explain(inputs, output, model, decoding.options(), prompt)
     options, piped = decoding.options(), inputs.input is None and inputs.format in (None, "text")
     if prompt is None and (piped if inputs.whole is None else inputs.whole):
         with open_input([text_column(inputs)], inputs, whole=True) as table:
@@ -58,6 +68,17 @@ def generate(
         for piece in stream:
             show(piece, out)
         show("\n", out)
+
+
+def _explain(
+    inputs: InputFlags, output: OutputFlags, model: ModelFlags, options: dict[str, Any], prompt: str | None
+) -> None:
+    from mirada.looking.terminal import explained
+
+    saves_view(output)
+    prompt = one_text(prompt, inputs.input, inputs.encoding)
+    explanation = model.load("generate").explain(prompt, **options)
+    deliver(explanation, output, model.language, explanation.facts, lambda _: explained(explanation.runs))
 
 
 def _generate(model: Any, prompts: list[str], **options: Any) -> Any:

@@ -100,6 +100,11 @@ class Preprocessor:
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         """[channel, y, x]"""
+        bands = self.sized(image).split()
+        return np.stack([values.take(band) for values, band in zip(self._values, bands, strict=True)])
+
+    def sized(self, image: Image.Image) -> Image.Image:
+        """The picture as the model sees it."""
         size = (self._size or self._fitted(*image.size)) if self._resizes else image.size
         if size[0] * size[1] > MAX_RESIZED_PIXELS or (not self._crop and max(size) > MAX_SIDE):
             raise InputError(f"A picture of {image.width} × {image.height} is too long or too large for this model")
@@ -107,7 +112,7 @@ class Preprocessor:
         if self._crop:
             left, top = (size[0] - self._crop[0]) // 2, (size[1] - self._crop[1]) // 2
             image = image.crop((left, top, left + self._crop[0], top + self._crop[1]))
-        return np.stack([values.take(band) for values, band in zip(self._values, image.split(), strict=True)])
+        return image
 
     def _fitted(self, width: int, height: int) -> tuple[int, int]:
         assert self._edges

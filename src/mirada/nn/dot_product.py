@@ -23,7 +23,7 @@ def attention(
     """
     tensors = [x for x in (q, k, v) if isinstance(x, Tensor)]
     q, k, v = (_as_tensor(x, like=tensors[0] if tensors else None) for x in (q, k, v))
-    _check_shapes(q, k, v, causal)
+    check_shapes(q, k, v, causal)
     queries, keys, d_k = q.shape[-2], k.shape[-2], k.shape[-1]
 
     scores = q @ k.mT * (1 / math.sqrt(d_k) if scale is None else scale)  # [..., query, key]
@@ -46,7 +46,7 @@ def _as_tensor(x: Any, like: Tensor | None) -> Tensor:
     return tensor.to(like) if like is not None and like.is_floating_point() else tensor.float()
 
 
-def _check_shapes(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> None:
+def check_shapes(q: Any, k: Any, v: Any, causal: bool) -> None:
     shapes = f"q is {list(q.shape)}, k is {list(k.shape)} and v is {list(v.shape)}"
     if min(q.ndim, k.ndim, v.ndim) < 2 or 0 in k.shape[-2:]:
         raise InputError(f"Attention needs a row for each token and at least one key, but {shapes}")

@@ -95,14 +95,14 @@ def generate(
     model: Loaded, prompts: list[Any], asked: Mapping[str, Any], defaults: Mapping[str, Any] = {}
 ) -> list[Generation]:
     options = resolve(model, asked, defaults)
-    return run(model, [_job(model, prompt, options) for prompt in prompts])
+    return run(model, [new_job(model, prompt, options) for prompt in prompts])
 
 
 def stream(model: Loaded, prompt: Any, asked: Mapping[str, Any]) -> Stream:
-    return Stream(model, _job(model, prompt, resolve(model, asked)))
+    return Stream(model, new_job(model, prompt, resolve(model, asked)))
 
 
-def _job(model: Loaded, prompt: Any, options: Options) -> Job:
+def new_job(model: Loaded, prompt: Any, options: Options) -> Job:
     ids = prompt_ids(model, prompt)
     if model.has_source:
         text = TextStream.after([], model.decode, options.stop)

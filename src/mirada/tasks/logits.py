@@ -16,22 +16,14 @@ from mirada.tasks.reading import reading
 
 
 def logits(model: Loaded, inputs: Any, target: Any) -> np.ndarray:
-    if target is not None and not model.has_source:
-        raise InputError(f"{model.name} doesn't generate from a source, so it takes no target_ids")
+    check_target(model, target, "target_ids")
     if model.sees_images:
         return _of_picture(model, inputs[0] if getattr(inputs, "ndim", 0) == 4 and len(inputs) == 1 else inputs)
-    types = None
-    if _is_pair(inputs) and (model.heads or isinstance(model.network, nn.Encoder)):
-        inputs, types, *_ = model.tokenizer.wrap(*model.tokenizer.encode_many(list(inputs)))
-    ids = prompt_ids(model, inputs[0] if getattr(inputs, "ndim", 0) == 2 and len(inputs) == 1 else inputs)
+    ids, types = ids_and_types(model, inputs)
     if isinstance(model.network, nn.LanguageModel):
         return _decoded(model, ids, None)
     if model.has_source:
-        if isinstance(target, str):
-            target = [*model.decoder_start, *model.tokenizer.encode_target(target)[:-1]]
-        target = model.decoder_start if target is None else model.checked_ids(target, target=True)
-        model.check_length(len(target), "The target")
-        return _decoded(model, target, ids)
+        return _decoded(model, decoder_ids(model, target), ids)
     hidden, head = next(model.engine.read([reading(model, ids, types)])), next(iter(model.heads.values()), None)
     if head is None:
         return hidden
@@ -39,6 +31,28 @@ def logits(model: Loaded, inputs: Any, target: Any) -> np.ndarray:
         ends = np.flatnonzero(ids == model.checkpoint.config.get("eos_token_id", 2))
         hidden = hidden[: ends[-1] + 1] if len(ends) else hidden
     return model.engine.apply(head, np.atleast_2d(head.pool(hidden).numpy()))
+
+
+def check_target(model: Loaded, target: Any, name: str) -> None:
+    if target is not None and not model.has_source:
+        raise InputError(f"{model.name} doesn't generate from a source, so it takes no {name}")
+
+
+def ids_and_types(model: Loaded, inputs: Any) -> tuple[np.ndarray, list[int] | None]:
+    """Of a text, a pair of texts, or token ids."""
+    types = None
+    if _is_pair(inputs) and (model.heads or isinstance(model.network, nn.Encoder)):
+        inputs, types, *_ = model.tokenizer.wrap(*model.tokenizer.encode_many(list(inputs)))
+    return prompt_ids(model, inputs[0] if getattr(inputs, "ndim", 0) == 2 and len(inputs) == 1 else inputs), types
+
+
+def decoder_ids(model: Loaded, target: Any) -> np.ndarray:
+    """A decoder's input. A text is read one step behind, after the start token; ids are taken as they are."""
+    if isinstance(target, str):
+        target = [*model.decoder_start, *model.tokenizer.encode_target(target)[:-1]]
+    ids = model.decoder_start if target is None else model.checked_ids(target, target=True)
+    model.check_length(len(ids), "The target")
+    return ids
 
 
 def _is_pair(inputs: Any) -> bool:

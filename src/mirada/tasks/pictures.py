@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,35 +13,47 @@ from mirada.tasks.loaded import Loaded
 from mirada.tasks.reading import sigmoid, softmax
 from mirada.tasks.results import Box
 
+if TYPE_CHECKING:
+    from mirada.inputs.images import Preprocessor
+
+
+def preprocessor(model: Loaded) -> "Preprocessor":
+    from mirada.inputs.images import Preprocessor
+
+    stored = model.checkpoint.settings("preprocessor_config.json")
+    return Preprocessor(stored, model.model_type, model.checkpoint.config.get("image_size"))
+
 
 def prepared(model: Loaded, source: Any) -> tuple[torch.Tensor, tuple[int, int]]:
     """The network's input [channel, y, x], and the picture's own width and height.
 
     A float tensor with the channels first is taken as prepared already.
     """
-    from mirada.inputs.images import Preprocessor, open_image
+    from mirada.inputs.images import open_image
 
     channels = getattr(model.embedding, "channels", 3)
     if isinstance(source, torch.Tensor) and source.is_floating_point() and source.ndim == 3 and len(source) == channels:
         pixels, size = source.detach(), (source.shape[2], source.shape[1])
     else:
-        image, stored = open_image(source), model.checkpoint.settings("preprocessor_config.json")
-        prepare = Preprocessor(stored, model.model_type, model.checkpoint.config.get("image_size"))
-        pixels, size = torch.from_numpy(prepare(image)), image.size
+        image = open_image(source)
+        pixels, size = torch.from_numpy(preprocessor(model)(image)), image.size
     if len(pixels) != channels or min(pixels.shape[1:]) < getattr(model.embedding, "patch", 1):
         raise InputError(f"{model.name} can't read a picture of shape {list(pixels.shape)}")
     like = next(model.network.encoder.blocks[0].attention_norm.parameters())
     return pixels.to(like.device, torch.float32), size
 
 
-def hidden_states(model: Loaded, sources: list[Any], wanted: list[int] | None = None) -> Iterator[np.ndarray]:
-    def readings() -> Iterator[Reading]:
-        for source in sources:
-            with torch.no_grad():
-                inputs = model.embedding.inputs(prepared(model, source)[0])
-            yield Reading(tuple(part.cpu().numpy() for part in inputs), wanted)
+@torch.no_grad()
+def picture_reading(model: Loaded, pixels: torch.Tensor, wanted: list[int] | None = None) -> Reading:
+    if "objects" not in model.heads:
+        return Reading(tuple(part.cpu().numpy() for part in model.embedding.inputs(pixels)), wanted)
+    features, places = model.network.look(pixels[None])
+    queries = model.network.queries.detach().float().cpu().numpy()
+    return Reading((np.zeros_like(queries), queries), source=(features[0].cpu().numpy(), places.cpu().numpy()))
 
-    return model.engine.read(readings())
+
+def hidden_states(model: Loaded, sources: list[Any], wanted: list[int] | None = None) -> Iterator[np.ndarray]:
+    return model.engine.read(picture_reading(model, prepared(model, source)[0], wanted) for source in sources)
 
 
 def head_logits(model: Loaded, sources: list[Any]) -> Iterator[np.ndarray]:
@@ -53,12 +65,7 @@ def head_logits(model: Loaded, sources: list[Any]) -> Iterator[np.ndarray]:
 
 def object_states(model: Loaded, pixels: torch.Tensor) -> np.ndarray:
     """[query, width]"""
-    network = model.network
-    with torch.no_grad():
-        features, places = network.look(pixels[None])
-    queries = network.queries.detach().float().cpu().numpy()
-    source = features[0].cpu().numpy(), places.cpu().numpy()
-    return next(model.engine.read([Reading((np.zeros_like(queries), queries), source=source)]))
+    return next(model.engine.read([picture_reading(model, pixels)]))
 
 
 def detect(model: Loaded, sources: list[Any], threshold: float) -> list[list[Box]]:

@@ -28,6 +28,9 @@ class Named:
         require(self.main, task, pictures)
         return work(self.main, inputs, source or self._language)
 
+    def for_input(self, value: Any) -> Loaded:
+        return self.main
+
     def __str__(self) -> str:
         return f"{self.main.name} ({self.main.engine.backend.description})"
 
@@ -72,6 +75,10 @@ class Defaults:
             for place, result in zip(places, done, strict=True):
                 results[place] = result
         return results
+
+    def for_input(self, value: Any) -> Loaded:
+        """The model that would do the task on this."""
+        return self.run(self._task, [value], lambda model, *_: [model])[0]
 
     def __str__(self) -> str:
         return f"default for {self._task}"

@@ -1,0 +1,5 @@
+"""The lab: the page that a saved view is, with a panel of inputs, and a server that computes its data."""
+
+from mirada.lab.routes import lab_application
+
+__all__ = ["lab_application"]

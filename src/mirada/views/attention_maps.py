@@ -1,0 +1,101 @@
+"""The attention of some layers, kept as queries, keys and values. Weights are computed from them when needed."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from mirada.errors import InputError
+from mirada.ops import Heads, ScoreBias
+from mirada.ops.plain import score_mask
+from mirada.views.arrays import Rounded, packed
+
+THUMBNAIL = 48  # cells on a side
+
+
+@dataclass(frozen=True)
+class Layer:
+    number: int
+    heads: Heads
+    q: np.ndarray  # [head, query, size], after any norm and rotation
+    k: np.ndarray  # [kv head, key, size]
+    v: np.ndarray
+    bias: ScoreBias | None = None
+    off: tuple[int, ...] = ()  # heads whose output was replaced by zeros
+
+    def weights(self) -> np.ndarray:
+        """[head, query, key]"""
+        q, k = torch.from_numpy(self.q), torch.from_numpy(self.k)
+        scores = (q @ k.repeat_interleave(len(q) // len(k), dim=0).mT).mul_(self.heads.scale)
+        queries, keys = scores.shape[1:]
+        positions = torch.arange(keys - queries, keys), torch.arange(keys)  # the last query stands at the last key
+        mask = score_mask(self.heads, self.bias, *positions, None, torch.float32)
+        return (scores.add_(mask) if self.bias else scores.masked_fill_(~mask, -torch.inf)).softmax(-1).numpy()
+
+    def rounded(self, bits: int) -> "Layer":
+        """As a page sees it."""
+        return replace(self, q=Rounded.of(self.q, bits).values(), k=Rounded.of(self.k, bits).values())
+
+    def section(self, bits: int) -> dict[str, Any]:
+        data = {"number": self.number, "scale": self.heads.scale, "off": self.off, **vars(self.heads.mask)}
+        return data | {name: packed(getattr(self, name), bits) for name in "qkv"}
+
+
+@dataclass
+class Maps:
+    """One kind of attention: self, or an encoder-decoder's encoder, decoder or cross."""
+
+    kind: str
+    queries: list[str]
+    keys: list[str]
+    layers: list[Layer]
+    special: list[int] = field(default_factory=list)  # the keys that are no part of the text
+    written: list[str] | None = None  # in a translation, the token that each query goes on to write
+
+    def layer(self, number: int | None) -> Layer:
+        """The last one by default."""
+        numbers = [layer.number for layer in self.layers]
+        if number is not None and number not in numbers:
+            raise InputError(f"There is no layer {number!r} here; choose from {', '.join(map(str, numbers))}")
+        return self.layers[-1 if number is None else numbers.index(number)]
+
+    def habits(self, weights: np.ndarray) -> dict[str, np.ndarray]:
+        """For each head of a layer, the mean share of a query's attention that follows each pattern."""
+        flat, found = torch.from_numpy(weights).flatten(1), {}
+        for name, pattern in self._patterns().items():
+            found[name] = (flat @ torch.from_numpy(pattern).flatten().float()).numpy() / pattern.any(1).sum()
+        return found | {"focus": weights.max(-1).mean(-1)}
+
+    def section(self, bits: int) -> dict[str, Any]:
+        layers, error = [], 0.0
+        for layer in self.layers:
+            weights = layer.weights()
+            habits = {name: shares.tolist() for name, shares in self.habits(weights).items()}
+            layers.append(layer.section(bits) | {"habits": habits, "thumbnails": packed(thumbnails(weights), 8)})
+            if bits == 8:
+                error = max(error, float(np.abs(layer.rounded(bits).weights() - weights).max()))
+        bias = self.layers[0].bias  # a stack's layers share it
+        return {
+            **{name: getattr(self, name) for name in ("kind", "queries", "keys", "special", "written")},
+            "layers": layers,
+            "error": error,
+            "bias": bias and {"table": packed(bias.table.numpy()), "relative": bias.relative, "origin": bias.origin},
+        }
+
+    def _patterns(self) -> dict[str, np.ndarray]:
+        shape = len(self.queries), len(self.keys)
+        patterns = {"first": np.arange(shape[1]) == 0, "special": np.isin(np.arange(shape[1]), self.special)}
+        if self.kind != "cross" and self.queries == self.keys:
+            patterns |= {name: np.eye(*shape, k, bool) for name, k in (("previous", -1), ("itself", 0), ("next", 1))}
+            ids = np.unique(self.keys, return_inverse=True)[1]
+            patterns["duplicate"] = copies = np.tril(ids[:, None] == ids, -1)
+            patterns["induction"] = np.roll(copies, 1, axis=1)
+        return {name: np.broadcast_to(pattern, shape).copy() for name, pattern in patterns.items() if pattern.any()}
+
+
+def thumbnails(weights: np.ndarray) -> np.ndarray:
+    """Each head, small and scaled to its own peak. A cell keeps its largest weight, so that thin lines survive."""
+    small = F.adaptive_max_pool2d(torch.from_numpy(weights), [min(side, THUMBNAIL) for side in weights.shape[1:]])
+    return (small / small.amax((1, 2), keepdim=True)).sqrt().numpy()

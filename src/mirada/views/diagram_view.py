@@ -1,0 +1,106 @@
+"""A network's blocks and their sizes, from the input down: in a terminal, or laid out for a page or a picture."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from mirada.views import page
+from mirada.views.view import View
+
+if TYPE_CHECKING:
+    from mirada.views.plots import Plot
+
+WIDTH, HEIGHT, SLIM, GAP, MARGIN, COLUMN = 300, 46, 26, 20, 44, 430  # pixels
+
+
+class Part(NamedTuple):
+    name: str  # a key of the labels, after "part."
+    detail: str = ""
+    parameters: int = 0
+    skips: int = 0  # a residual sum adds what went into the part this many places above
+    beside: bool = False  # whether it reads the same input as the part above, and not that part's output
+
+
+@dataclass
+class Column:
+    name: str  # encoder or decoder
+    before: list[Part]
+    block: list[Part]
+    count: int
+    after: list[Part]
+
+
+class Diagram(View):
+    tabs = ("diagram",)
+
+    def __init__(self, title: str, parameters: int, columns: list[Column]) -> None:
+        self.title, self.parameters, self.columns = title, parameters, columns
+
+    def sections(self) -> dict[str, Any]:
+        """Boxes, frames and arrows, so that the page and the picture share one layout."""
+        boxes: list[dict[str, Any]] = []
+        frames, arrows = [], []
+        for number, column in enumerate(self.columns):
+            placed, frame = _placed(column, MARGIN + number * COLUMN)
+            arrows += _arrows(placed)
+            for box in placed:
+                if box["name"] == "cross":  # from the end of the encoder
+                    x, y, lane = boxes[-1]["x"] + WIDTH, _middle(boxes[-1]), box["x"] - MARGIN - GAP
+                    arrows.append([(x, y), (lane, y), (lane, _middle(box)), (box["x"], _middle(box))])
+            boxes += placed
+            frames.append(frame)
+        size = len(self.columns) * COLUMN - 2 * GAP, max(box["y"] + box["height"] for box in boxes) + GAP
+        return {"diagram": {"size": size, "boxes": boxes, "frames": frames, "arrows": arrows, "total": self.parameters}}
+
+    def draw(self, plot: "Plot") -> None:
+        plot.diagram(self.sections()["diagram"], self.title)
+
+    def __str__(self) -> str:
+        words = page.words(self.language or "en")
+        parts = [part for column in self.columns for part in column.before + column.block + column.after]
+        names, details = max(len(words["part." + part.name]) for part in parts), max(len(p.detail) for p in parts)
+
+        def row(part: Part) -> str:
+            count = f"{part.parameters:,}" if part.parameters else ""
+            return f"{'∥' if part.beside else ' '} {words['part.' + part.name]:{names}}  {part.detail:{details}} {count:>12} "
+
+        width, lines = len(row(parts[0])), []
+        for column in self.columns:
+            lines += [words[column.name], *(f"  {row(part)}" for part in column.before), f"{'↓':>6}"]
+            lines += [f" ┌{f' × {column.count} ':─>{width - 2}}──┐", *(f" │{row(part)}│" for part in column.block)]
+            lines += [f" └{'─' * width}┘", f"{'↓':>6}", *(f"  {row(part)}" for part in column.after), ""]
+        return "\n".join(line.rstrip() for line in [*lines, words["parameters"].format(n=f"{self.parameters:,}")])
+
+
+def _placed(column: Column, x: int) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    boxes, edges, y = [], [], GAP
+    for group in (column.before, column.block, column.after):
+        for part in group:
+            height = HEIGHT if part.detail else SLIM
+            boxes.append(part._asdict() | {"x": x, "y": y, "width": WIDTH, "height": height})
+            y += height + GAP
+        edges.append(y)
+        y += 2 * GAP if group is column.before else GAP
+    frame = {"x": x - 34, "y": edges[0] - GAP // 2, "width": WIDTH + 68, "height": edges[1] - edges[0] + GAP // 2}
+    return boxes, frame | {"name": column.name, "count": column.count}
+
+
+def _arrows(boxes: list[dict[str, Any]]) -> list[list[tuple[float, float]]]:
+    arrows = []
+    left, centre, right = boxes[0]["x"], boxes[0]["x"] + WIDTH / 2, boxes[0]["x"] + WIDTH
+    for number, box in enumerate(boxes[1:], 1):
+        above = boxes[number - 1]
+        if box["beside"]:
+            y, lane = above["y"] - GAP * 0.6, left - 12
+            arrows.append([(centre, y), (lane, y), (lane, _middle(box)), (left, _middle(box))])
+            y, end, lane = _middle(above), _middle(boxes[number + 1]), right + 10
+            arrows.append([(right, y), (lane, y), (lane, end), (right, end)])
+        else:
+            arrows.append([(centre, above["y"] + above["height"]), (centre, box["y"])])
+        if box["skips"]:
+            y, lane = boxes[number - box["skips"]]["y"] - GAP * 0.6, right + 20
+            arrows.append([(centre, y), (lane, y), (lane, _middle(box)), (right, _middle(box))])
+    return arrows
+
+
+def _middle(box: dict[str, Any]) -> float:
+    return box["y"] + box["height"] / 2

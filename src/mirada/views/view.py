@@ -1,0 +1,104 @@
+"""What every view can do: be a page, show itself in a notebook, and be saved."""
+
+import copy
+import html
+import io
+import os
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from mirada.errors import InputError, MiradaError
+from mirada.storage import new_file
+from mirada.views import page
+
+if TYPE_CHECKING:
+    from mirada.views.plots import Plot
+
+PAGES, PICTURES = (".html", ".htm"), (".png", ".svg")
+
+
+class View(ABC):
+    title = ""
+    language: str | None = None  # of the labels; by default the browser's, and English in a picture
+    tabs: tuple[str, ...] = ()  # the names that `view` takes
+    start: dict[str, Any] = {}  # noqa: RUF012 (replaced, never edited) where the page opens
+
+    @abstractmethod
+    def sections(self) -> dict[str, Any]:
+        """The data of the page, in JSON's types."""
+
+    def draw(self, plot: "Plot") -> None:
+        raise InputError(f"The view {self.tab} has no picture; save it as .html")
+
+    @property
+    def tab(self) -> str:
+        return self.start.get("tab", self.tabs[0])
+
+    def view(self, name: str) -> Self:
+        """The same data, opened at one of `tabs`. That is also the one that is saved as a picture."""
+        if name not in self.tabs:
+            raise InputError(f"There is no view {name!r} here; choose from {', '.join(self.tabs)}")
+        chosen = copy.copy(self)
+        chosen.start = {"tab": name}
+        return chosen
+
+    def html(self, language: str | None = None) -> str:
+        """A whole page, which needs no other file and no network."""
+        return page.build(self.title, self.sections(), {**self.start, "tab": self.tab}, language or self.language)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False, language: str | None = None) -> Path:
+        """As a page or a picture, by the name's ending: .html, .png or .svg."""
+        path = Path(path).expanduser()
+        ending = checked_ending(path)
+        with new_file(path, overwrite) as temporary:
+            if ending in PAGES:
+                temporary.write_text(self.html(language), encoding="utf-8")
+            else:
+                from mirada.views.plots import saved_plot
+
+                with saved_plot(temporary, ending, page.words(language or self.language or "en")) as plot:
+                    self.draw(plot)
+        return path
+
+    def __add__(self, other: "View") -> "View":
+        """One page with the tabs of both."""
+        return Together(self, other) if isinstance(other, View) else NotImplemented
+
+    def __repr__(self) -> str:
+        return f"<mirada view: {', '.join(self.tabs)}>"
+
+    def _repr_html_(self) -> str:
+        try:
+            return page.framed(self.html())
+        except MiradaError as error:  # a notebook would print a traceback
+            return f"<p>{html.escape(str(error))}</p>"
+
+
+class Together(View):
+    def __init__(self, first: View, second: View) -> None:
+        if shared := set(first.tabs) & set(second.tabs):
+            raise InputError(f"A page can't have the view {min(shared)} twice")
+        self._parts, self.tabs = (first, second), first.tabs + second.tabs
+        self.title, self.language, self.start = first.title or second.title, first.language, first.start
+
+    def sections(self) -> dict[str, Any]:
+        return self._parts[0].sections() | self._parts[1].sections()
+
+    def draw(self, plot: "Plot") -> None:
+        part = next(part for part in self._parts if self.tab in part.tabs)
+        (part if part.tab == self.tab else part.view(self.tab)).draw(plot)
+
+
+def checked_ending(path: Path) -> str:
+    if (ending := path.suffix.lower()) not in PAGES + PICTURES:
+        raise InputError(f"A view is saved as .html, .png or .svg, and {path.name} is none of those")
+    return ending
+
+
+def as_text(view: Any) -> str:
+    """What a view shows in a terminal, without the colours."""
+    from rich.console import Console
+
+    Console(file=(text := io.StringIO()), width=120, force_jupyter=False, color_system=None).print(view)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

@@ -1,0 +1,128 @@
+// Elements, labels and controls. Text only ever enters the page as a text node, so it is never read as HTML.
+
+const DATA = JSON.parse(document.getElementById("data").textContent);
+document.getElementById("data").remove();
+
+// el("p.note", {title: "…", onclick() {…}}, "text", child, [more])
+function el(name, ...rest) {
+  const [tag, ...classes] = name.split(".");
+  const node = document.createElement(tag);
+  if (classes.length) node.classList.add(...classes);
+  const properties = rest[0]?.constructor === Object ? rest.shift() : {};
+  for (const [key, value] of Object.entries(properties)) {
+    if (value === undefined || value === null) continue;
+    if (key === "style") Object.assign(node.style, value);
+    else if (key === "role" || key.includes("-")) node.setAttribute(key, value);
+    else node[key] = value;
+  }
+  node.append(...present(rest));
+  return node;
+}
+
+const present = (children) => children.flat(Infinity).filter((child) => child instanceof Node || typeof child === "string");
+const range = (count, start = 0) => Array.from({ length: count }, (_, i) => start + i);
+const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+const largest = (values) => values.reduce((most, value) => (value > most ? value : most), -Infinity);
+const strongest = (values, count) => range(values.length).sort((a, b) => values[b] - values[a]).slice(0, count);
+const ascending = (numbers) => [...new Set(numbers)].sort((a, b) => a - b);
+
+const spoken = {
+  language: DATA.language ?? navigator.languages.map((tag) => tag.slice(0, 2)).find((code) => code in DATA.words) ?? "en",
+  formats: new Map(),
+};
+
+function t(key, values = {}) {
+  return DATA.words[spoken.language][key].replace(/\{(\w+)\}/g, (_, name) =>
+    typeof values[name] === "number" ? number(values[name], 0) : values[name]);
+}
+
+function formatted(value, options) {
+  const key = spoken.language + JSON.stringify(options);
+  if (!spoken.formats.has(key)) spoken.formats.set(key, new Intl.NumberFormat(spoken.language, options));
+  return spoken.formats.get(key).format(value).replace("-", "−");
+}
+
+function number(value, digits = 2) {
+  const places = { minimumFractionDigits: digits, maximumFractionDigits: digits, signDisplay: "negative" };
+  return formatted(value, Math.abs(value) >= 1e5 && digits ? { notation: "scientific", maximumFractionDigits: 1 } : places);
+}
+
+const brief = (value) => formatted(value, { maximumSignificantDigits: 2, signDisplay: "negative" });
+
+function percent(share, digits = 1) {
+  const least = 10 ** -(digits + 2);
+  const tiny = share > 0 && share < least / 2;
+  const options = { style: "percent", minimumFractionDigits: digits, maximumFractionDigits: digits };
+  return (tiny ? "<" : "") + formatted(tiny ? least : share, options);
+}
+
+// With a mark for each character that would otherwise be blank, or would turn the text around.
+function visible(token) {
+  const marks = { " ": "␣", "\n": "↵", "\t": "⇥" };
+  return token.replace(/[\p{C}\p{Z}]/gu, (found) => marks[found] ?? `\\u${found.codePointAt(0).toString(16).padStart(4, "0")}`);
+}
+
+// For labels among words, where a mark before each would only be noise.
+const bare = (token) => visible(token.replace(/^ (?=\S)/, ""));
+const quoted = (token) => `“${bare(token)}”`;
+const note = (...parts) => el("p.note", parts);
+const row = (...parts) => el("div.row", parts);
+const controls = (...parts) => el("div.controls", parts);
+const button = (key, label, onclick, more = {}) => el("button", { type: "button", "data-key": key, onclick, ...more }, label);
+
+// A list of [value, text]. With `stepped`, it has buttons for the one before and the one after.
+function picker(key, label, options, value, { stepped = false, choose = (chosen) => update({ [key]: chosen }) } = {}) {
+  if (options.length < 2) return null;
+  const at = Math.max(0, options.findIndex(([each]) => each === value));
+  const select = el("select", { "data-key": key, onchange: () => choose(options[select.selectedIndex][0]) },
+    options.map(([, text]) => el("option", text)));
+  select.selectedIndex = at;
+  const step = (by, mark, word) => stepped && button(`${key}${mark}`, mark,
+    () => choose(options[(at + by + options.length) % options.length][0]), { "aria-label": `${label}: ${t(word)}` });
+  return el("span.control", el("label", el("span", label), select), step(-1, "‹", "previous"), step(1, "›", "next"));
+}
+
+function toggle(key, label, checked, choose = (chosen) => update({ [key]: chosen })) {
+  const box = el("input", { type: "checkbox", checked, "data-key": key, onchange: () => choose(box.checked) });
+  return el("label.control", box, label);
+}
+
+const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
+
+// Tokens that flow as text, shaded by `shares`. With `choose`, one can be chosen, by pointer or by arrow keys.
+function strip(key, label, tokens, { shares, chosen, choose, describe } = {}) {
+  const spaced = tokens.some((token) => token.startsWith(" "));
+  const chips = tokens.map((token, i) => {
+    const starts = spaced ? token.startsWith(" ") : !token.startsWith("##");
+    const colour = shares && ramp("sequential", shares[i]);
+    return el(starts ? "span.chip.starts" : "span.chip", {
+      id: `${key}-${i}`,
+      role: choose && "option",
+      "aria-selected": choose && i === chosen,
+      title: describe?.(i),
+      style: colour && { background: css(colour), color: inkOn(colour) },
+      onclick: choose && (() => choose(i)),
+    }, bare(token));
+  });
+  const onkeydown = (event) => {
+    const by = ARROWS[event.key]?.[0] || { Home: -Infinity, End: Infinity }[event.key];
+    if (!by) return;
+    event.preventDefault();
+    choose(clamp(chosen + by, 0, tokens.length - 1));
+  };
+  const listbox = choose && { role: "listbox", "aria-activedescendant": `${key}-${chosen}`, onkeydown };
+  return el("div.strip", { "data-key": key, "aria-label": label, role: "group", tabIndex: 0, ...listbox }, chips);
+}
+
+function bar(share, text = percent(share), kind = "plain") {
+  return el(`span.bar.${kind}`, el("span.track", el("span.fill", { style: { width: `${100 * share}%` } })), el("span.value", text));
+}
+
+function table(headings, rows) {
+  const head = el("thead", el("tr", present(headings).map((text) => el("th", { scope: "col" }, text))));
+  return el("div.scroll", el("table", head, el("tbody", rows)));
+}
+
+const cells = (...parts) => present(parts).map((part) => el("td", part));
+const token = (text) => el("code", visible(text));

@@ -1,0 +1,3 @@
+// A page that holds all its data.
+
+start();

@@ -1,0 +1,157 @@
+// A page holds queries, keys and values, which take far less room than weights, and computes a head when it is shown.
+
+const MEAN = -1; // in place of a head or a layer
+
+function levels(packed) {
+  if (!packed.levels) {
+    const bytes = Uint8Array.fromBase64?.(packed.data) ?? Uint8Array.from(atob(packed.data), (letter) => letter.charCodeAt(0));
+    packed.levels = new { 8: Uint8Array, 16: Uint16Array, 32: Float32Array }[packed.bits](bytes.buffer);
+  }
+  return packed.levels;
+}
+
+// One matrix of a packed array [..., row, column], flat.
+function unpack(packed, index = 0) {
+  const [rows, columns] = packed.shape.slice(-2);
+  const stored = levels(packed).subarray(index * rows * columns, (index + 1) * rows * columns);
+  if (packed.bits === 32) return stored;
+  const [low, step, values] = [unpack(packed.low, index), unpack(packed.step, index), new Float32Array(stored.length)];
+  for (let i = 0, at = 0; i < rows; i++) for (let j = 0; j < columns; j++, at++) values[at] = low[j] + step[j] * stored[at];
+  return values;
+}
+
+const rowOf = (matrix, i, width) => matrix.subarray(i * width, (i + 1) * width);
+
+function softmax(scores) {
+  let [top, total] = [-Infinity, 0];
+  for (let j = 0; j < scores.length; j++) if (scores[j] > top) top = scores[j];
+  for (let j = 0; j < scores.length; j++) total += scores[j] = Math.exp(scores[j] - top);
+  for (let j = 0; j < scores.length; j++) scores[j] /= total;
+  return scores;
+}
+
+// `scaled` and `masked` override the model's own arithmetic, to show what it is for.
+class Head {
+  constructor(maps, layer, index, { scaled, masked = true } = {}) {
+    const [count, queries, size] = layer.q.shape;
+    Object.assign(this, { layer, index, queries, size, masked, keys: layer.k.shape[1] });
+    this.shared = Math.floor((index * layer.k.shape[0]) / count);
+    this.q = unpack(layer.q, index);
+    this.k = unpack(layer.k, this.shared);
+    this.scaling = layer.scale === 1 ? size ** -0.5 : layer.scale;
+    this.factor = (scaled ?? layer.scale !== 1) ? this.scaling : 1;
+    this.bias = maps.bias && { ...maps.bias, table: rowOf(unpack(maps.bias.table), index, maps.bias.table.shape[1]) };
+  }
+
+  get v() {
+    return unpack(this.layer.v, this.shared);
+  }
+
+  // The keys from `first` to before `end` are those that the mask lets a query see.
+  seen(query) {
+    const [place, reach] = [query + this.keys - this.queries, this.layer.window ?? Infinity];
+    if (!this.masked) return [0, this.keys];
+    return [Math.max(0, place - reach + 1), Math.min(this.keys, this.layer.causal ? place + 1 : place + reach)];
+  }
+
+  added(query, key) {
+    const { table, origin, relative } = this.bias;
+    return table[clamp(origin + key - (relative ? query : 0), 0, table.length - 1)];
+  }
+
+  // Four keys at a time, so that the sums don't wait for each other.
+  products(query, out = new Float64Array(this.keys), first = 0, end = this.keys) {
+    const { q, k, size } = this;
+    const last = (end - 1) * size;
+    for (let j = first; j < end; j += 4) {
+      const a = j * size, b = Math.min(a + size, last), c = Math.min(b + size, last), d = Math.min(c + size, last);
+      let sumA = 0, sumB = 0, sumC = 0, sumD = 0;
+      for (let i = 0, at = query * size; i < size; i++) {
+        const x = q[at + i];
+        sumA += x * k[a + i];
+        sumB += x * k[b + i];
+        sumC += x * k[c + i];
+        sumD += x * k[d + i];
+      }
+      out[j] = sumA;
+      if (j + 1 < end) out[j + 1] = sumB;
+      if (j + 2 < end) out[j + 2] = sumC;
+      if (j + 3 < end) out[j + 3] = sumD;
+    }
+    return out;
+  }
+
+  // A query's weights, which are NaN where the mask hides a key.
+  row(query, out = new Float64Array(this.keys)) {
+    const [first, end] = this.seen(query);
+    this.products(query, out.fill(NaN), first, end);
+    for (let j = first; j < end; j++) out[j] = out[j] * this.factor + (this.bias ? this.added(query, j) : 0);
+    softmax(out.subarray(first, end));
+    return out;
+  }
+}
+
+const headCount = (layer) => layer.q.shape[0];
+let lastWeights = {};
+
+// The mean weights [query, key] of one head or all, in some layers. The latest are kept, since most clicks reuse them.
+function weightsOf(maps, layers, head, options = {}) {
+  const key = JSON.stringify([layers.map((layer) => layer.number), head, options.scaled, options.masked]);
+  if (lastWeights.maps === maps && lastWeights.key === key) return lastWeights.weights;
+  const [queries, keys] = [maps.queries.length, maps.keys.length];
+  const [weights, scratch] = [new Float32Array(queries * keys), new Float64Array(keys)];
+  const indices = head === MEAN ? range(headCount(layers[0])) : [head];
+  const share = 1 / (indices.length * layers.length);
+  for (const layer of layers) {
+    for (const index of indices) {
+      const each = new Head(maps, layer, index, options);
+      for (let i = 0; i < queries; i++) {
+        each.row(i, scratch);
+        for (let j = 0; j < keys; j++) weights[i * keys + j] += share * scratch[j];
+      }
+    }
+  }
+  lastWeights = { maps, key, weights };
+  return weights;
+}
+
+// What the state points at, within what exists.
+function chosenHead(data, { kinds = data.kinds, mean = true } = {}) {
+  const maps = kinds.find((each) => each.kind === state.kind) ?? kinds[0];
+  const layer = maps.layers.find((each) => each.number === state.layer) ?? maps.layers[0];
+  const head = clamp(state.head ?? 0, mean ? MEAN : 0, headCount(layer) - 1);
+  const usual = data.picture ? 0 : Math.min(Math.floor(maps.queries.length * 0.7), 60);
+  const query = clamp(state.query ?? usual, 0, maps.queries.length - 1);
+  return { kinds, maps, layer, head, query, options: { scaled: state.scaled, masked: state.masked ?? true } };
+}
+
+const kindPicker = (kinds, maps) => picker("kind", t("kind"), kinds.map(({ kind }) => [kind, t(`kind.${kind}`)]), maps.kind,
+  { choose: (kind) => update({ kind, query: undefined, key: undefined }) });
+
+function headPickers({ kinds, maps, layer, head }, { mean = true, allLayers } = {}) {
+  const layers = maps.layers.map(({ number }) => [number, String(number)]);
+  const heads = range(headCount(layer)).map((i) => [i, layer.off.includes(i) ? `${i} ×` : String(i)]);
+  const all = allLayers === undefined || layers.length < 2 ? [] : [[MEAN, t("mean")]];
+  return [
+    kindPicker(kinds, maps),
+    picker("layer", t("layer"), [...layers, ...all], allLayers ? MEAN : layer.number, { stepped: true }),
+    picker("head", t("head"), mean && heads.length > 1 ? [...heads, [MEAN, t("mean")]] : heads, head, { stepped: true }),
+  ];
+}
+
+function arithmeticToggles({ layer, options }) {
+  const usual = layer.scale === 1 || Math.abs(layer.scale * Math.sqrt(layer.q.shape[2]) - 1) < 1e-4;
+  return [
+    toggle("scaled", usual ? t("scaled") : t("scaled.by", { n: brief(layer.scale) }), options.scaled ?? layer.scale !== 1),
+    (layer.causal || layer.window) && toggle("masked", t("masked"), options.masked),
+  ];
+}
+
+function headNotes({ maps, layer, head, options }) {
+  const changed = (options.scaled ?? layer.scale !== 1) !== (layer.scale !== 1) || (!options.masked && (layer.causal || layer.window));
+  return [
+    changed && el("p.notice", t("changed")),
+    layer.off.includes(head) && el("p.notice", t("head.isOff")),
+    maps.error > 0 && note(t("rounded", { n: number(Math.ceil(maps.error * 1000) / 1000, 3) })),
+  ];
+}

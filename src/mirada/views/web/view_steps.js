@@ -1,0 +1,92 @@
+// One query's attention, formula by formula: q·k, the scaling, the mask, the softmax, and the sum of values.
+
+const MOST_KEYS = 14;
+
+VIEWS.steps = {
+  section: "attention",
+  build(data) {
+    const chosen = chosenHead(data, { mean: false });
+    const { maps, layer, query, options } = chosen;
+    const head = new Head(maps, layer, chosen.head, options);
+    const weights = head.row(query).map((weight) => weight || 0);
+    const key = chosenKey(weights);
+    const listed = listedKeys(head, query, key, weights);
+    const names = (tokens) => tokens.map((text, i) => [i, `${i} ${bare(text).slice(0, 24)}`]);
+    return [
+      el("p.formula", "softmax( Q Kᵀ ", el(head.factor === 1 ? "s" : "span", "/ √dₖ"), head.bias && ` + ${t("steps.bias")}`, " ) V"),
+      controls(
+        headPickers(chosen, { mean: false }),
+        picker("query", t("query"), names(maps.queries), query, { stepped: true, choose: (i) => update({ query: i, key: undefined }) }),
+        picker("key", t("key"), names(maps.keys), key, { stepped: true }),
+        arithmeticToggles(chosen),
+      ),
+      productFigure(maps, head, query, key),
+      el("h3", t("steps.softmax")),
+      note(t("steps.softmax.about"), " ", saturation(chosen)),
+      scoreTable(maps, head, query, key, weights, listed),
+      mixFigure(maps, head, query, weights, listed),
+      note(t("steps.mix.about")),
+      headNotes(chosen),
+    ];
+  },
+};
+
+// All keys if they are few. Otherwise the strongest, the chosen one, and one that the mask hides.
+function listedKeys(head, query, key, weights) {
+  if (head.keys <= MOST_KEYS + 2) return range(head.keys);
+  const [first, end] = head.seen(query);
+  return ascending([...strongest(weights, MOST_KEYS), key, ...[first - 1, end].filter((j) => j in weights)]);
+}
+
+function productFigure(maps, head, query, key) {
+  const [q, k] = [rowOf(head.q, query, head.size), rowOf(head.k, key, head.size)];
+  const [products, scale] = [q.map((value, i) => value * k[i]), signedScale(q, k)];
+  return vectors({
+    key: "product", title: t("steps.product"), room, status: t("steps.product.about", { n: head.size }),
+    lines: [
+      { label: `q  ${quoted(maps.queries[query])}`, values: q, scale },
+      { label: `k  ${quoted(maps.keys[key])}`, values: k, scale },
+      { label: "q × k", values: products, scale: signedScale(products), after: `Σ = ${number(sum(products))}`, gap: true, bold: true },
+    ],
+  });
+}
+
+function saturation({ maps, layer, head, query, options }) {
+  const top = (scaled) => percent(largest(new Head(maps, layer, head, { ...options, scaled }).row(query)));
+  return t("steps.saturation", { scaled: top(true), unscaled: top(false) }) + (layer.scale === 1 ? ` ${t("steps.unscaled")}` : "");
+}
+
+function scoreTable(maps, head, query, key, weights, listed) {
+  const [products, [first, end]] = [head.products(query), head.seen(query)];
+  const [scaled, masks] = [head.factor !== 1, head.masked && Boolean(head.layer.causal || head.layer.window)];
+  const rows = listed.map((j) => {
+    const score = products[j] * head.factor + (head.bias ? head.added(query, j) : 0);
+    const seen = j >= first && j < end;
+    return el(`tr.${seen ? "kept" : "removed"}${j === key ? ".chosen" : ""}`, { onclick: () => update({ key: j }) }, cells(
+      el("span", el("span.place", String(j)), token(maps.keys[j])),
+      number(products[j]),
+      scaled && number(products[j] * head.factor),
+      head.bias && number(score),
+      masks && (seen ? number(score) : "−∞"),
+      bar(weights[j]),
+    ));
+  });
+  const headings = [t("key"), "q · k", scaled && `÷ ${number(1 / head.factor)}`, head.bias && `+ ${t("steps.bias")}`, masks && t("steps.mask"), "softmax"];
+  const blanks = present(headings).slice(2).map(() => "");
+  const others = head.keys - listed.length;
+  const rest = Math.max(0, 1 - sum(listed.map((j) => weights[j])));
+  return table(headings, [rows, others > 0 && el("tr", cells(t("others", { n: others }), blanks, bar(rest)))]);
+}
+
+function mixFigure(maps, head, query, weights, listed) {
+  const [v, width] = [head.v, head.layer.v.shape[2]];
+  const mixed = (keys) => Float32Array.from(range(width), (i) => sum(keys.map((j) => weights[j] * v[j * width + i])));
+  const [first, end] = head.seen(query);
+  const seen = range(end - first, first);
+  const others = seen.filter((j) => !listed.includes(j));
+  const lines = seen.filter((j) => listed.includes(j)).map((j) => ({ label: `${number(weights[j])} × v  ${quoted(maps.keys[j])}`, values: mixed([j]) }));
+  if (others.length) lines.push({ label: t("others", { n: others.length }), values: mixed(others) });
+  lines.push({ label: `Σ  ${quoted(maps.queries[query])}`, values: mixed(seen), gap: true, bold: true });
+  const scale = signedScale(...lines.map((line) => line.values));
+  return vectors({ key: "values", title: t("steps.mix"), room, lines: lines.map((line) => ({ ...line, scale })) });
+}
