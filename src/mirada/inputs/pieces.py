@@ -54,4 +54,7 @@ def readable(pieces: Iterable[bytes]) -> list[str]:
 
 def visible(token: str) -> str:
     """With a mark for each character that would otherwise be blank, or be obeyed by a terminal."""
-    return "".join(MARKS.get(each) or (each if each.isprintable() else ascii(each)[1:-1]) for each in token)
+    return " ".join(
+        "".join(MARKS.get(each) or (each if each.isprintable() else ascii(each)[1:-1]) for each in word)
+        for word in re.split(r"(?<=\S) (?=\S)", token)
+    )

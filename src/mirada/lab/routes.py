@@ -12,11 +12,12 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from pydantic import BaseModel, Field
 
 from mirada import views
-from mirada.errors import InputError
+from mirada.errors import InputError, MiradaError
 from mirada.looking.choices import layer_numbers
 from mirada.model import Model
 from mirada.server import new_application
 from mirada.views import page
+from mirada.views.tokens_view import MOST_TOKENIZERS
 
 MODELS = [
     "openai-community/gpt2",
@@ -58,7 +59,7 @@ class OfDecoding(OfModel):
 
 class OfTokens(BaseModel):
     text: str
-    tokenizers: list[Name]
+    tokenizers: Annotated[list[Name], Field(min_length=1, max_length=MOST_TOKENIZERS)]
 
 
 class Bench:
@@ -109,7 +110,15 @@ def lab_application(
 
     @app.post("/api/tokens")
     def of_tokens(asked: OfTokens) -> JSONResponse:
-        return _answer(views.tokens(asked.text, list(dict.fromkeys(asked.tokenizers))))
+        """One tokenizer that can't be downloaded doesn't hide the others."""
+        own, *others = dict.fromkeys(asked.tokenizers)
+        section, errors = views.tokens(asked.text, own).sections()["tokens"], []
+        for name in others:
+            try:
+                section["splits"] += views.tokens(asked.text, name).sections()["tokens"]["splits"]
+            except MiradaError as error:
+                errors.append(str(error))
+        return JSONResponse({"sections": {"tokens": section | {"errors": errors}}})
 
     return app
 

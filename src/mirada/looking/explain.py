@@ -22,6 +22,7 @@ from mirada.tasks.prompts import checked_top, is_batch
 
 USUAL_STEPS, USUAL_BEAMS = 40, 5
 MOST_STEPS, MOST_BEAMS, MOST_RUNS, MOST_CANDIDATES = 1024, 16, 8, 100
+FIRST_REMOVED = 2  # of the tokens that a stage removes, this many of the likeliest are listed
 CHARACTER_TOKENS = 3  # before a token, at most this many can hold the start of its first character
 STRATEGY_OPTIONS = ("do_sample", "num_beams", "num_return_sequences", *SAMPLING)
 SHOWN_OPTIONS = {
@@ -149,10 +150,12 @@ class Watcher:
         adjusted = select.weights(scores, options.temperature if options.do_sample else 1.0)
         adjusted /= adjusted.sum()
 
+        listed = {int(each) for row in (own, scores) for each in select.best(row, self._top)}
         cuts, removed_by, left = [], np.full(len(logits), None), np.ones(len(logits), bool)
         for name, allowed in self._stages(scores).items():
             lost, shares = left & ~allowed, probabilities if name == "rules" else adjusted
             if lost.any():
+                listed.update(select.best(np.where(lost, own, -np.inf), FIRST_REMOVED).tolist())
                 cuts.append(
                     Cut(name, int(lost.sum()), float(shares[lost].sum() / shares[left].sum()), int(allowed.sum()))
                 )
@@ -160,8 +163,7 @@ class Watcher:
         final = adjusted * left / adjusted[left].sum()
 
         def step(token: int) -> Step:
-            listed = {token, *(int(each) for row in (own, scores) for each in select.best(row, self._top))}
-            tokens = sorted(listed, key=lambda each: (-own[each], each))
+            tokens = sorted({token, *listed}, key=lambda each: (-own[each], each))
             candidates = [
                 Candidate(t, label, float(probabilities[t]), float(adjusted[t]), None, removed_by[t])
                 for t, label in zip(tokens, self._labels(self._new(ids), tokens), strict=True)

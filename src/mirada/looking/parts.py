@@ -99,7 +99,7 @@ def _input_parts(network: Any, stack: Any, part: Any) -> Iterator[Part]:
         yield part("patches", sizes, embedding.projection, embedding.first)
         yield part("positions", "{:,} × {:,}".format(*embedding.positions.shape[1:]), embedding.positions)
     else:
-        yield part("embedding", _shape(embedding.tokens), embedding.tokens)
+        yield part("embedding", "E: " + _shape(embedding.tokens), embedding.tokens)
         if embedding.types:
             yield part("types", _shape(embedding.types), embedding.types)
         if isinstance(embedding.positions, nn.SinusoidalPositions):

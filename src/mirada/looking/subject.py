@@ -99,7 +99,7 @@ def _of_picture(model: Loaded, source: Any) -> Subject:
     else:
         rows, columns = (side // model.embedding.patch for side in pixels.shape[1:])
         image = image.crop((0, 0, columns * model.embedding.patch, rows * model.embedding.patch))
-    patches = [f"{row},{column}" for row in range(rows) for column in range(columns)]
+    patches = [f"({row},{column})" for row in range(rows) for column in range(columns)]
     sides = {"encoder": Side(["[CLS]", *patches], special=[0])}
     if found.source:
         sides = {"encoder": Side(patches), "decoder": Side([f"#{number}" for number in range(found.length)])}

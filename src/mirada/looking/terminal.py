@@ -3,12 +3,12 @@
 import itertools
 
 from rich import box
-from rich.console import Group, RenderableType
-from rich.table import Table
+from rich.console import Group
+from rich.table import Column, Table
 from rich.text import Text
 
 from mirada.inputs.pieces import visible
-from mirada.looking.runs import Node, Run, Step
+from mirada.looking.runs import Cut, Node, Run, Step
 from mirada.tables.controls import harmless
 
 SHOWN_CANDIDATES = 5
@@ -16,15 +16,24 @@ SHOWN_CANDIDATES = 5
 
 def explained(runs: list[Run]) -> Group:
     first = runs[0]
-    parts: list[RenderableType] = [Text(first.name, "bold"), _tree(first.tree) if first.tree else _steps(first.steps)]
-    return Group(*parts, _comparison(runs))
+    legend = "▶ written   × removed" + (
+        "   the model's probability → the chance of being drawn" * ("seed" in first.options)
+    )
+    if first.tree:
+        legend = "2←1 is beam 2, which continues beam 1 of the step before   ▶ the result   ■ finished, and its score"
+    return Group(
+        Text(first.name, "bold"),
+        Text(legend, "dim"),
+        _tree(first.tree) if first.tree else _steps(first.steps),
+        _comparison(runs),
+        Text("Repeated is the share of runs of four tokens that came earlier in the same text.", "dim"),
+    )
 
 
-def _table(*columns: str, caption: str, lines: bool = False) -> Table:
-    table = Table(box=box.HORIZONTALS, caption=Text(caption), caption_justify="left", show_lines=lines, pad_edge=False)
-    for column in columns:
-        table.add_column(column, overflow="fold")
-    return table
+def _table(*columns: str, lines: bool = True) -> Table:
+    return Table(
+        *(Column(name, overflow="fold") for name in columns), box=box.HORIZONTALS, show_lines=lines, pad_edge=False
+    )
 
 
 def _percent(share: float) -> str:
@@ -32,26 +41,28 @@ def _percent(share: float) -> str:
 
 
 def _steps(steps: list[Step]) -> Table:
-    cut, sampled = any(step.cuts for step in steps), any(step.candidates[0].final is not None for step in steps)
-    caption = "▶ written   × removed" + ("   the model's probability → the chance of being drawn" if sampled else "")
-    table = _table("step", "written", "candidates", *["removed"] * cut, caption=caption + "\n", lines=sampled or cut)
+    cut = any(step.cuts for step in steps)
+    table = _table("step", "written", "candidates", *["removed"] * cut, lines=cut)
     for number, step in enumerate(steps, 1):
         listed = []
         for place, each in enumerate(step.candidates):
             if place < SHOWN_CANDIDATES or each.id == step.id:
                 mark, style = ("▶", "bold") if each.id == step.id else ("×", "dim") if each.removed_by else ("", "")
                 chance = f"→{_percent(each.final)}" if each.final else ""
-                # A no-break space keeps a token on the same line as its number.
-                listed.append(Text(f"{mark}{visible(each.token)}\u00a0{_percent(each.probability)}{chance}", style))
-        cuts = "\n".join(f"{c.by}: {c.removed:,} ({_percent(c.share)}), {c.left:,} left" for c in step.cuts)
-        table.add_row(str(number), Text(visible(step.token), "bold"), Text("  ").join(listed), *[cuts] * cut)
+                listed.append(Text(f"{mark}{visible(each.token)} {_percent(each.probability)}{chance}", style))
+        cuts = [Text("\n".join(_cut(step, each) for each in step.cuts))] * cut
+        table.add_row(str(number), Text(visible(step.token), "bold"), Text("\n" if cut else "  ").join(listed), *cuts)
     return table
+
+
+def _cut(step: Step, cut: Cut) -> str:
+    best = " ".join([visible(each.token) for each in step.candidates if each.removed_by == cut.by][:3])
+    return f"{cut.by}: {cut.removed:,} with {_percent(cut.share)}, leaving {cut.left:,}\n  × {best}"
 
 
 def _tree(nodes: list[Node]) -> Table:
     """A row for each step. Each continuation is named by its place among that step's beams, and by its parent's."""
-    caption = "2←1: beam 2 continues beam 1 of the step before   ▶ the result   ■ finished\n"
-    table, names = _table("step", "kept, with summed log-probability", "pruned", caption=caption, lines=True), {}
+    table, names = _table("step", "kept, with summed log-probability", "pruned"), {}
     for step, group in itertools.groupby(enumerate(nodes), lambda pair: pair[1].step):
         kept: list[Text] = []
         pruned: list[Text] = []
@@ -69,9 +80,10 @@ def _tree(nodes: list[Node]) -> Table:
 
 
 def _comparison(runs: list[Run]) -> Table:
-    caption = "Repeated: the share of runs of four tokens that came earlier in the same text."
-    table = _table("strategy", "text", "repeated", caption=caption, lines=True)
+    table = _table("strategy", "text", "repeated")
     for run in runs:
-        text = harmless(run.result.text).replace("\n", "↵") + ("…" if run.result.finish_reason == "length" else "")
+        text = harmless(run.result.text).strip(" ").replace("\n", "↵") + (
+            "…" if run.result.finish_reason == "length" else ""
+        )
         table.add_row(Text(run.name.replace(", ", "\n")), Text(text), f"{run.repetition:.0%}")
     return table

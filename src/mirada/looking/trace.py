@@ -105,13 +105,16 @@ class Trace(Attention):
         return flow
 
     def alignment(self, layer: int | None = None, head: int | None = None) -> np.ndarray:
-        """[written token, source token]: cross-attention without the source's special tokens, whose columns are 0.
+        """[written token, source token]: cross-attention, as the mean of all layers and heads unless one is chosen.
 
-        It is the mean of all layers and heads, unless one is chosen.
+        Idle heads rest on the same few tokens whatever is written. So special tokens get 0, each column loses its
+        lower quartile, and rows are scaled back to a sum of 1.
         """
         maps = self._of(self.view("alignment", layer=layer, head=head).start["kind"])
         layers = maps.layers if layer is None else [maps.layer(layer)]
         weights = np.mean([each.weights().mean(0) if head is None else each.weights()[head] for each in layers], 0)
+        if len(weights) >= 4:
+            weights = (weights - np.quantile(weights, 0.25, axis=0, method="lower")).clip(0)
         weights[:, maps.special] = 0
         return weights / weights.sum(-1, keepdims=True).clip(1e-30)
 
@@ -201,6 +204,8 @@ class Trace(Attention):
         side, lens = self._output_side, self._lens
         ranked = dict.fromkeys([*reversed(side.special), *reversed(range(len(side.tokens)))])
         places = sorted(list(ranked)[:PREDICTED_POSITIONS])
+        if lens.predicts == "objects":
+            places = [query for query, _ in self._objects()[:PREDICTED_POSITIONS]]
         section: dict[str, Any] = {"predicts": lens.predicts, "length": len(side.tokens), "cells": None}
         if self._intact is not None:
             section["change"] = {"tokens": side.tokens, "shares": self.change.tolist()}

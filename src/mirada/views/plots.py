@@ -88,12 +88,13 @@ class Plot:
         """The picture, and beside it the same with each patch lit by its weight."""
         self.figure.set_size_inches(9, 0.5 + 4.5 * picture.height / picture.width)
         plain, lit = self.figure.subplots(1, 2)
-        shade = np.zeros((*weights.shape, 4))
-        shade[..., 3] = 0.88 * (1 - np.sqrt(weights / max(weights.max(), 1e-30)))
+        extent = (0, picture.width, 0, picture.height)
+        plain.imshow(picture, extent=extent)
+        lit.imshow(picture.convert("L").convert("RGB"), extent=extent)
+        glow = lit.imshow(weights, "inferno", PowerNorm(0.7), alpha=0.7, extent=extent, interpolation="bilinear")
+        self.figure.colorbar(glow, ax=lit, aspect=30, shrink=0.8)
         for panel in (plain, lit):
-            panel.imshow(picture, extent=(0, picture.width, 0, picture.height))
             panel.axis("off")
-        lit.imshow(shade, extent=(0, picture.width, 0, picture.height), interpolation="bilinear")
         lit.set_title(title)
 
     def positions(self, table: "Table", dimensions: list[int]) -> None:
@@ -190,7 +191,7 @@ class Plot:
         blur = "nearest" if max(matrix.shape) <= 1024 else "auto"
         image = panel.imshow(np.ma.masked_invalid(matrix), colours, norm, aspect="auto", interpolation=blur)
         self.figure.colorbar(image, ax=panel, aspect=30)
-        panel.set_title(" ".join(map(visible, title.split())))
+        panel.set_title(visible(title))
         if axes:
             panel.set(ylabel=self.words[axes[0]], xlabel=self.words[axes[1]])
         return image

@@ -69,6 +69,8 @@ class Positions(View):
 
     def _curves(self, table: Table) -> list[int]:
         width = table.values.shape[1]
+        if table.kind in ("learned", "given") and not self._dimensions:  # many learned dimensions are all but flat
+            return sorted(np.argsort(-table.values[len(table.values) // 8 :].std(0))[:4].tolist())
         spread = {width * share // (64 if table.kind == "rotary" else 32) for share in (2, 4, 8, 12)}
         usual = list(range(min(width, 4))) if len(spread) < 4 or table.kind == "bias" else sorted(spread)
         return self._dimensions if self._dimensions and table is self.tables[0] else usual

@@ -34,9 +34,9 @@ function rebuild(parent, build) {
   for (const node of keyed()) {
     if (scrolled.has(node.dataset.key)) node.scrollTo(...scrolled.get(node.dataset.key));
     if (node.dataset.key === focused) node.focus({ preventScroll: true });
-    const chip = node.matches(".strip") && node.querySelector("[aria-selected=true]");
+    const chip = node.matches(".strip") && node.querySelector("[data-in-view]");
     if (chip) node.scrollTop = clamp(node.scrollTop, chip.offsetTop + 30 - node.clientHeight, chip.offsetTop - 6);
-    if (node.dataset.reveal) node.scrollLeft = clamp(node.scrollLeft, +node.dataset.reveal + 90 - node.clientWidth, node.dataset.reveal - 90);
+    if (node.dataset.reveal) node.scrollLeft = clamp(node.scrollLeft, +node.dataset.reveal + 130 - node.clientWidth, node.dataset.reveal - 90);
   }
   if (focused && !parent.contains(document.activeElement)) tabs.querySelector("[aria-selected=true]")?.focus({ preventScroll: true });
   if (focused) announcer.textContent = document.activeElement.closest("figure")?.querySelector(".status")?.textContent ?? "";
@@ -67,6 +67,7 @@ function renderAll() {
   ]);
   app.lab?.panel();
   render();
+  app.lab?.follow();
 }
 
 function start(side) {

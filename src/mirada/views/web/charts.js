@@ -50,7 +50,7 @@ function heatmap({ values, rows, columns, scale, room, tallest = 560, square = t
   const [rowsNamed, columnsNamed] = [rows.labels && tall >= SMALLEST_LABELLED, columns.labels && wide >= SMALLEST_LABELLED];
   const slanted = columnsNamed && labelWidth(columns) > wide - 2;
   if (!rowsNamed) left = 56;
-  const top = 30 + (slanted ? labelWidth(columns) * 0.87 : 14);
+  const top = 30 + (slanted ? labelWidth(columns) * (wide < 16 ? 1 : 0.87) : 14);
   const [width, height] = [wide * columns.count, tall * rows.count];
   const image = cellImage(values, rows.count, columns.count, width * devicePixelRatio, height * devicePixelRatio, scale);
 
@@ -68,7 +68,7 @@ function heatmap({ values, rows, columns, scale, room, tallest = 560, square = t
     pen.rect(left, top, width, height, { stroke: theme.line });
     marks(rows, rowsNamed, height, cursor?.[0], (text, i, style) => pen.text(text, left - 6, top + i * tall, { ...style, align: "end" }));
     marks(columns, columnsNamed, width, cursor?.[1], (text, j, style) =>
-      pen.text(text, left + j * wide, top - (slanted ? 6 : 10), { ...style, ...(slanted ? { turn: -60 } : { align: "middle" }) }));
+      pen.text(text, left + j * wide, top - (slanted ? 6 : 10), { ...style, ...(slanted ? { turn: wide < 16 ? -90 : -60 } : { align: "middle" }) }));
     pen.text(rows.title ?? "", 8, top + height / 2, faint({ align: "middle", turn: -90 }));
     pen.text(columns.title ?? "", left + width / 2, 9, faint({ align: "middle" }));
     colourBar(pen, scale, left + width + 14, top + 4, clamp(height - 8, 40, 160));
@@ -103,7 +103,7 @@ function curves({ series, xs, xTitle, width, height = 240, low, high, format = b
   const all = series.flatMap((each) => [...each.values]);
   low ??= -largest(all.map((value) => -value));
   high ??= largest(all);
-  const legend = labelRoom(series.map((each) => each.name), 200) + 56;
+  const legend = series.length > 1 ? labelRoom(series.map((each) => each.name), 200) + 56 : 14;
   const [left, top, right, bottom] = [52, 10, Math.max(width - legend, 160), height - 38];
   const [first, last] = [xs[0], xs.at(-1)];
   const x = (value) => left + ((value - first) / (last - first || 1)) * (right - left);
@@ -122,6 +122,7 @@ function curves({ series, xs, xTitle, width, height = 240, low, high, format = b
       const points = [...values].map((value, i) => [x(xs[i]), y(value)]);
       if (points.length) pen.line(points, style);
       if (xs.length <= 32) for (const [across, down] of points) pen.rect(across - 3, down - 3, 6, 6, { fill: style.stroke, radius: 3 });
+      if (series.length < 2) return;
       pen.line([[right + 14, top + 8 + 20 * n], [right + 42, top + 8 + 20 * n]], style);
       pen.text(name, right + 48, top + 8 + 20 * n, { room: 200 });
     });

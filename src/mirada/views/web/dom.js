@@ -57,10 +57,10 @@ function percent(share, digits = 1) {
   return (tiny ? "<" : "") + formatted(tiny ? least : share, options);
 }
 
-// With a mark for each character that would otherwise be blank, or would turn the text around.
+// With a mark for each character that would otherwise be blank, or would turn the text around. A space between words stays.
 function visible(token) {
   const marks = { " ": "␣", "\n": "↵", "\t": "⇥" };
-  return token.replace(/[\p{C}\p{Z}]/gu, (found) => marks[found] ?? `\\u${found.codePointAt(0).toString(16).padStart(4, "0")}`);
+  return token.replace(/(?!(?<=\S) \S)[\p{C}\p{Z}]/gu, (found) => marks[found] ?? `\\u${found.codePointAt(0).toString(16).padStart(4, "0")}`);
 }
 
 // For labels among words, where a mark before each would only be noise.
@@ -91,13 +91,15 @@ function toggle(key, label, checked, choose = (chosen) => update({ [key]: chosen
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
 // Tokens that flow as text, shaded by `shares`. With `choose`, one can be chosen, by pointer or by arrow keys.
-function strip(key, label, tokens, { shares, chosen, choose, describe } = {}) {
+function strip(key, label, tokens, { shares, chosen, choose, describe, named = false } = {}) {
   const spaced = tokens.some((token) => token.startsWith(" "));
+  const inView = chosen ?? shares?.indexOf(largest(shares));
   const chips = tokens.map((token, i) => {
     const starts = spaced ? token.startsWith(" ") : !token.startsWith("##");
     const colour = shares && ramp("sequential", shares[i]);
     return el(starts ? "span.chip.starts" : "span.chip", {
       id: `${key}-${i}`,
+      "data-in-view": i === inView || undefined,
       role: choose && "option",
       "aria-selected": choose && i === chosen,
       title: describe?.(i),
@@ -112,7 +114,8 @@ function strip(key, label, tokens, { shares, chosen, choose, describe } = {}) {
     choose(clamp(chosen + by, 0, tokens.length - 1));
   };
   const listbox = choose && { role: "listbox", "aria-activedescendant": `${key}-${chosen}`, onkeydown };
-  return el("div.strip", { "data-key": key, "aria-label": label, role: "group", tabIndex: 0, ...listbox }, chips);
+  return el("div.strip", { "data-key": key, "aria-label": label, role: "group", tabIndex: 0, ...listbox },
+    named && el("span.place", { "aria-hidden": true }, label), chips);
 }
 
 function bar(share, text = percent(share), kind = "plain") {

@@ -20,7 +20,7 @@ let [busy, timer, otherModel] = [false, 0, false];
 
 const listed = (text) => text.split(/[\n,]/).map((each) => each.trim()).filter(Boolean);
 const currentText = () => inputs.text ?? (facts?.example ? t(`example.${facts.example}`).replace("<mask>", facts.mask) : "");
-const modelIsReady = () => facts && answered.model.question === question("model") && !answered.model.error;
+const modelIsReady = () => facts !== null;
 
 function question(part) {
   const { model, target, picture, off, options } = inputs;
@@ -42,20 +42,19 @@ async function follow() {
   const asked = question(part);
   if (busy || answered[part]?.question === asked || lacksPicture()) return;
   setBusy(true, part);
-  let error;
-  try {
-    const response = await fetch(`api/${part}`, { method: "POST", headers: { "Content-Type": "application/json" }, body: asked });
-    const answer = await response.json();
-    error = answer.error;
-    if (!error) Object.assign(app.sections, answer.sections);
-    if (!error && part === "model") [facts, app.title] = [answer.facts, answer.facts.name];
-  } catch {
-    error = t("lab.unreachable");
-  }
-  answered[part] = { question: asked, error };
+  const model = inputs.model;
+  const answer = await fetch(`api/${part}`, { method: "POST", headers: { "Content-Type": "application/json" }, body: asked })
+    .then((response) => response.json(), () => ({ error: t("lab.unreachable") }))
+    .catch(() => ({ error: t("lab.failed") }));
   setBusy(false);
-  if (part === "model") renderAll();
-  else render();
+  if (model === inputs.model) {
+    answered[part] = { question: asked, error: answer.error };
+    Object.assign(app.sections, answer.sections);
+    if (answer.facts) [facts, app.title] = [answer.facts, answer.facts.name];
+    if (answer.facts?.pictures) state.tab = "picture";
+    if (part === "model") renderAll();
+    else render();
+  }
   follow();
 }
 
@@ -73,8 +72,8 @@ function change(changes, pause = 0) {
 
 function chooseModel(model) {
   for (const key of ["kind", "layer", "head", "query", "key", "column", "depth", "table", "dimension", "dimensions", "position"]) delete state[key];
-  for (const part of Object.keys(answered)) if (part !== "model") delete answered[part];
-  app.sections = {};
+  for (const part of Object.keys(answered)) delete answered[part];
+  [facts, app.sections, app.title] = [null, {}, ""];
   change({ model, off: [], layers: "", target: "" });
   renderAll();
 }
@@ -103,6 +102,7 @@ function slider(name) {
   const control = el("input", { type: "range", min, max, step, value: inputs.options[name], "data-key": name, oninput() {
     change({ options: { ...inputs.options, [name]: control.valueAsNumber } });
     show();
+    if (VIEWS[state.tab].section !== "decoding") update({ tab: name === "num_beams" ? "beams" : "candidates" });
   } });
   show();
   return el("label.slider", { title: name }, el("span", t(`option.${name}`)), shown, control);
@@ -136,7 +136,7 @@ function panel() {
     activity,
     ready && inputs.off.length > 0 && el("div.field", el("span", t("lab.off")), controls(inputs.off.map((entry, i) =>
       button(`off-${i}`, `${entry[0] === "self" ? "" : `${t(`kind.${entry[0]}`)} `}${entry[1]}.${entry[2]} ×`,
-        () => switchHeads(inputs.off.filter((each) => each !== entry)), { title: t("lab.on") })))),
+        () => switchHeads(inputs.off.filter((each) => each !== entry)), { title: t("lab.on") }))), el("small", t("lab.off.hint"))),
     ready && facts.generates && el("fieldset", el("legend", t("lab.decoding")), Object.keys(SLIDERS).map(slider)),
     ready && field(t("lab.layers"), nameField("layers", inputs.layers, (layers) => change({ layers })), t("lab.layers.hint")),
     ready && !facts.pictures && field(t("lab.tokenizers"), nameField("tokenizers", inputs.tokenizers, (tokenizers) => change({ tokenizers })), t("lab.tokenizers.hint")),
@@ -173,4 +173,3 @@ app.lab = {
   },
 };
 start(side);
-follow();

@@ -11,14 +11,9 @@ VIEWS.alignment = {
     const quick = maps.layers.length * count * queries * size * maps.keys.length < QUICK_MEAN;
     const allLayers = state.layer === MEAN || (state.layer === undefined && quick);
     const head = state.head === undefined ? MEAN : chosen.head;
-    const wordsOnly = (state.wordsOnly ?? true) && maps.special.length < maps.keys.length;
-    const weights = weightsOf(maps, allLayers ? maps.layers : [chosen.layer], head).slice();
-    for (let i = 0; wordsOnly && i < queries; i++) {
-      const own = rowOf(weights, i, maps.keys.length);
-      for (const j of maps.special) own[j] = 0;
-      const total = sum(own) || 1;
-      own.forEach((weight, j) => (own[j] = maps.special.includes(j) ? NaN : weight / total));
-    }
+    const sinks = state.sinks ?? false;
+    const raw = weightsOf(maps, allLayers ? maps.layers : [chosen.layer], head);
+    const weights = sinks ? raw : withoutSinks(raw, maps);
     const own = rowOf(weights, query, maps.keys.length).map((weight) => weight || 0);
     const pair = { weights, queries: maps.written, keys: maps.keys, query, key: chosenKey(own) };
     const [part, titles, most] = [excerpt(pair), [t("alignment.written"), t("alignment.source")], largest(own)];
@@ -26,16 +21,28 @@ VIEWS.alignment = {
       note(t("alignment.about")),
       controls(
         headPickers({ ...chosen, head }, { allLayers }),
-        maps.special.length > 0 && toggle("wordsOnly", t("alignment.wordsOnly"), wordsOnly),
+        toggle("sinks", t("alignment.sinks"), sinks),
         !part.whole && toggle("zoom", t("zoom"), state.zoom),
       ),
-      strip("source", titles[1], maps.keys, { shares: own.map((weight) => weight / most), describe: (j) => describePair(pair, query, j) }),
-      strip("written", titles[0], maps.written, { chosen: query, choose: (i) => update({ query: i, key: undefined }) }),
+      strip("source", titles[1], maps.keys, { shares: own.map((weight) => weight / (most || 1)), named: true, describe: (j) => describePair(pair, query, j) }),
+      strip("written", titles[0], maps.written, { chosen: query, named: true, choose: (i) => update({ query: i, key: undefined }) }),
       row(
         pairHeatmap(pair, state.zoom && part, { key: "alignment", title: t("tab.alignment"), titles, room: room >= 760 ? room * 0.6 - 28 : room }),
         pairLines(pair, part, { key: "alignment-lines", title: t("head.lines"), titles, room: room >= 760 ? room * 0.4 : room }),
       ),
+      !sinks && note(t("alignment.sinks.about")),
       !part.whole && note(t("excerpt", { queries: part.rows.length, keys: part.columns.length })),
     ];
   },
 };
+
+// As `Trace.alignment` does it.
+function withoutSinks(weights, { queries, keys, special }) {
+  const floors = keys.map((_, j) => {
+    const column = Float32Array.from(queries, (_, i) => weights[i * keys.length + j]).sort();
+    return special.includes(j) ? Infinity : queries.length < 4 ? 0 : column[Math.floor((queries.length - 1) / 4)];
+  });
+  const left = weights.map((weight, at) => Math.max(0, weight - floors[at % keys.length]));
+  const totals = queries.map((_, i) => sum(rowOf(left, i, keys.length)) || 1);
+  return left.map((weight, at) => weight / totals[Math.floor(at / keys.length)]);
+}

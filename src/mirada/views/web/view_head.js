@@ -19,8 +19,8 @@ VIEWS.head = {
     return [
       note(t("head.about")),
       controls(headPickers(chosen), arithmeticToggles(chosen), !part.whole && toggle("zoom", t("zoom"), state.zoom), app.lab?.headSwitch(chosen)),
-      !data.picture && !alike && strip("queries", t("query"), maps.queries, { chosen: query, choose }),
-      !data.picture && strip("keys", t("key"), maps.keys, { ...shaded, ...(alike && { chosen: query, choose }) }),
+      !data.picture && !alike && strip("queries", t("query"), maps.queries, { chosen: query, choose, named: true }),
+      !data.picture && strip("keys", t("key"), maps.keys, { ...shaded, named: !alike, ...(alike && { chosen: query, choose }) }),
       row(
         pairHeatmap(pair, state.zoom && part, { key: "weights", title: headName(layer, head), room: room >= 760 ? room * 0.6 - 28 : room }),
         pairLines(pair, part, { key: "lines", title: t("head.lines"), room: room >= 760 ? room * 0.4 : room }),
@@ -45,7 +45,7 @@ function excerpt({ weights, queries, keys, query, key }) {
   const peaks = keys.map((_, j) => (j === key ? Infinity : largest(rows.map((i) => weights[i * keys.length + j] || 0))));
   const columns = keys.length <= MOST_WHOLE ? range(keys.length) : ascending(strongest(peaks, EXCERPT));
   const whole = rows.length === queries.length && columns.length === keys.length;
-  const named = (tokens, places) => places.map((place) => (whole ? "" : `${place} `) + bare(tokens[place]));
+  const named = (tokens, places) => places.map((place) => (whole ? "" : `${place}: `) + bare(tokens[place]));
   return { rows, columns, whole, rowLabels: named(queries, rows), columnLabels: named(keys, columns) };
 }
 
@@ -73,6 +73,7 @@ function pairHeatmap(pair, part, { titles = [t("query"), t("key")], ...rest }) {
 function pairLines(pair, part, { titles = [t("query"), t("key")], room: width, ...rest }) {
   const { rows, columns, rowLabels, columnLabels } = part;
   const weight = (i, j) => pair.weights[rows[i] * pair.keys.length + columns[j]] || 0;
+  const most = largest(rows.flatMap((_, i) => columns.map((_, j) => weight(i, j))));
   const longest = Math.max(rows.length, columns.length);
   const [top, height] = [26, longest * clamp(500 / longest, 16, 34)];
   width = Math.min(width, 460);
@@ -87,8 +88,9 @@ function pairLines(pair, part, { titles = [t("query"), t("key")], room: width, .
     pen.text(titles[1], right + 6, 9, faint());
     for (const front of hovered ? [true] : [false, true]) {
       rows.forEach((_, i) => columns.forEach((_, j) => {
-        if (followed(i, j) !== front || weight(i, j) < 0.01) return;
-        const style = { stroke: front ? theme.mark : theme.accent, width: 1 + (front ? 4 : 2) * weight(i, j), alpha: weight(i, j) ** (front ? 0.4 : 0.8) };
+        const share = weight(i, j) / most;
+        if (followed(i, j) !== front || !(share >= 0.015)) return;
+        const style = { stroke: front ? theme.mark : theme.accent, width: 1 + (front ? 4 : 1.5) * share, alpha: share ** (front ? 0.4 : 0.85) };
         pen.line([[left, y(i, rows.length)], [right, y(j, columns.length)]], style);
       }));
     }

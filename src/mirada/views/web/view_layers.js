@@ -6,7 +6,7 @@ VIEWS.layers = {
     const change = data.change && changeStrip(data.change);
     if (!data.cells) return change;
     const masked = data.tokens.findIndex((text) => /^(\[MASK\]|<mask>)$/.test(text.trim()));
-    const usual = masked >= 0 ? masked : data.predicts === "next" ? data.tokens.length - 1 : Math.min(1, data.tokens.length - 1);
+    const usual = masked >= 0 ? masked : data.predicts === "next" ? Infinity : data.predicts === "objects" ? 0 : 1;
     const column = clamp(state.column ?? usual, 0, data.tokens.length - 1);
     const depth = clamp(state.depth ?? Infinity, 0, data.layers.length - 1);
     const answer = data.cells.at(-1)[column].best[0][0];
@@ -14,18 +14,17 @@ VIEWS.layers = {
     const ranking = (title, cell) => el("div", el("h3", title + place),
       table([t("layers.prediction"), t("probability")], cell.best.map(([label, score]) => el("tr", cells(token(label), bar(score))))));
     return [
-      note(t(data.predicts === "next" ? "layers.next" : data.predicts === "words" ? "layers.words" : "layers.labels")),
+      note(t(`layers.${["next", "words", "objects"].includes(data.predicts) ? data.predicts : "labels"}`)),
       change,
       data.intact && row(ranking(t("layers.intact"), data.intact[column]), ranking(t("layers.without"), data.cells.at(-1)[column])),
       row(
         lensGrid(data, depth, column),
-        el("div.stack",
-          ranking(`${t("layer")} ${data.layers[depth]}`, data.cells[depth][column]),
-          curves({
-            key: "answer", title: t("layers.answer"), width: Math.min(room, 400), height: 190, low: 0, format: (share) => percent(share, 0),
-            series: [{ name: quoted(answer).slice(0, 14), values: data.cells.map((each) => each[column].answer) }],
-            xs: data.layers, xTitle: t("layer"), marker: data.layers[depth],
-          }))),
+        ranking(`${t("layer")} ${data.layers[depth]}`, data.cells[depth][column]),
+        curves({
+          key: "answer", title: t("layers.answer", { token: quoted(answer) }), width: Math.min(room, 380), height: 170, low: 0, high: 1,
+          series: [{ name: quoted(answer), values: data.cells.map((each) => each[column].answer) }],
+          xs: data.layers, xTitle: t("layer"), marker: data.layers[depth], format: (share) => percent(share, 0),
+        })),
       data.places && data.places.length < data.length && note(t("layers.some", { n: data.places.length, all: data.length })),
     ];
   },
@@ -42,7 +41,7 @@ function changeStrip({ tokens, shares }) {
 // The input is at the top, and each row is one layer further on.
 function lensGrid(data, depth, column) {
   const [count, left, top, tall] = [data.tokens.length, 44, 30, data.layers.length > 16 ? 21 : 28];
-  const wide = count === 1 ? 240 : clamp((room - left - 64) / count, 66, 84);
+  const wide = count === 1 ? 240 : clamp((room - left - 84) / count, 58, 84);
   const [scale, height] = [linearScale(1), data.layers.length * tall];
   const choose = (i, j) => update({ depth: clamp(i, 0, data.layers.length - 1), column: clamp(j, 0, count - 1) });
   const heading = (i, j) => `${t("layer")} ${data.layers[i]}${data.places ? ` · ${quoted(data.tokens[j])} (${data.places[j]})` : ""}`;
@@ -53,6 +52,7 @@ function lensGrid(data, depth, column) {
     data.tokens.forEach((text, j) => pen.text(bare(text), left + (j + 0.5) * wide, top - 13, { align: "middle", bold: true, room: wide - 4, fill: j === column ? theme.mark : theme.ink }));
     data.cells.forEach((line, i) => {
       pen.text(String(data.layers[i]), left - 8, top + (i + 0.5) * tall, { align: "end" });
+      if (count > 1) pen.text(String(data.layers[i]), left + count * wide + 6, top + (i + 0.5) * tall);
       line.forEach(({ best: [[label, score]] }, j) => {
         const [colour, settled] = [scale.colour(score), label === data.cells.at(-1)[j].best[0][0]];
         pen.rect(left + j * wide, top + i * tall, wide - 1, tall - 1, { fill: css(colour) });
@@ -61,11 +61,11 @@ function lensGrid(data, depth, column) {
     });
     pen.rect(left, top, count * wide - 1, height - 1, { stroke: theme.line });
     pen.rect(left + column * wide, top + depth * tall, wide - 1, tall - 1, { stroke: theme.mark, width: 2.5 });
-    colourBar(pen, scale, left + count * wide + 12, top + 4, clamp(height - 10, 40, 160));
+    colourBar(pen, scale, left + count * wide + 36, top + 4, clamp(height - 10, 40, 160));
   }
 
   return figure({
-    key: "layers", title: t("layers.grid"), width: left + count * wide + 56, height: top + Math.max(height, 50) + 6, draw,
+    key: "layers", title: t("layers.grid"), width: left + count * wide + 80, height: top + Math.max(height, 50) + 6, draw,
     find(x, y) {
       const [i, j] = [Math.floor((y - top) / tall), Math.floor((x - left) / wide)];
       return data.cells[i]?.[j] && { text: [heading(i, j), ...listed(i, j)].join("\n"), choose: () => choose(i, j) };

@@ -16,9 +16,9 @@ VIEWS.overview = {
       controls(
         kindPicker(kinds, maps),
         picker("habit", t("habit"), [[null, "—"], ...habits.map((name) => [name, t(`habit.${name}`)])], habit),
-        ranked.map((each, place) => button(`rank-${place}`,
+        el("span.control", ranked.map((each, place) => button(`rank-${place}`,
           `${each.layer.number}.${each.index} · ${percent(each.layer.habits[habit][each.index], 0)}`, () => open(each.layer, each.index),
-          { title: headName(each.layer, each.index) })),
+          { title: headName(each.layer, each.index) }))),
       ),
       headGrid(maps, layer, head, habit, ranked, open),
     ];

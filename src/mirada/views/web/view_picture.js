@@ -1,5 +1,7 @@
 // Attention over the picture itself: of the class token, of any patch, or of a detector's queries.
 
+const GLOW = rampTable(["#0a0c2c", "#4b1a8c", "#c4406c", "#fb9a2e", "#fffcb0"]);
+
 VIEWS.picture = {
   section: "attention",
   build(data) {
@@ -37,12 +39,24 @@ VIEWS.picture = {
   },
 };
 
-// Patches with little weight are darkened. A patch's weight on itself doesn't set the scale, or rollout would show only that.
-function drawLit(pen, { image, rows, columns }, weights, box, patch = -1) {
-  pen.image(image, ...box, true);
+// In grey, or its own colours would be taken for attention.
+function greyed(image) {
+  const canvas = el("canvas", { width: image.width, height: image.height });
+  const context = canvas.getContext("2d");
+  context.drawImage(image, 0, 0);
+  Object.assign(context, { globalCompositeOperation: "saturation", fillStyle: "grey" }).fillRect(0, 0, image.width, image.height);
+  return canvas;
+}
+
+// The colours run from the least weight to the most. A patch's weight on itself doesn't count, or rollout would show only that.
+function drawLit(pen, picture, weights, box, patch = -1) {
+  const { image, rows, columns } = picture;
+  pen.image(weights ? (picture.grey ??= greyed(image)) : image, ...box, true);
   if (!weights) return;
-  const top = largest(weights.filter((_, j) => j !== patch)) || 1;
-  pen.image(pixels(rows, columns, (i, j) => [5, 8, 20, 232 * (1 - (weights[i * columns + j] / top) ** 0.7)]), ...box, true);
+  const others = weights.filter((_, j) => j !== patch);
+  const [low, high] = [-largest(others.map((weight) => -weight)), largest(others)];
+  const level = (weight) => clamp(Math.round(255 * ((weight - low) / (high - low)) ** 0.7), 0, 255) || 0;
+  pen.image(pixels(rows, columns, (i, j) => [...GLOW[level(weights[i * columns + j])], 175]), ...box, true);
 }
 
 function pictureFigure(picture, { weights, width, patch, choose, ...rest }) {

@@ -11,7 +11,7 @@ VIEWS.steps = {
     const weights = head.row(query).map((weight) => weight || 0);
     const key = chosenKey(weights);
     const listed = listedKeys(head, query, key, weights);
-    const names = (tokens) => tokens.map((text, i) => [i, `${i} ${bare(text).slice(0, 24)}`]);
+    const names = (tokens) => tokens.map((text, i) => [i, `${i}: ${bare(text).slice(0, 24)}`]);
     return [
       el("p.formula", "softmax( Q Kᵀ ", el(head.factor === 1 ? "s" : "span", "/ √dₖ"), head.bias && ` + ${t("steps.bias")}`, " ) V"),
       controls(
@@ -83,10 +83,10 @@ function mixFigure(maps, head, query, weights, listed) {
   const mixed = (keys) => Float32Array.from(range(width), (i) => sum(keys.map((j) => weights[j] * v[j * width + i])));
   const [first, end] = head.seen(query);
   const seen = range(end - first, first);
-  const others = seen.filter((j) => !listed.includes(j));
-  const lines = seen.filter((j) => listed.includes(j)).map((j) => ({ label: `${number(weights[j])} × v  ${quoted(maps.keys[j])}`, values: mixed([j]) }));
-  if (others.length) lines.push({ label: t("others", { n: others.length }), values: mixed(others) });
-  lines.push({ label: `Σ  ${quoted(maps.queries[query])}`, values: mixed(seen), gap: true, bold: true });
-  const scale = signedScale(...lines.map((line) => line.values));
+  const [apart, others] = [true, false].map((kept) => seen.filter((j) => (listed.includes(j) && (head.keys <= 8 || weights[j] >= 0.005)) === kept));
+  const terms = apart.map((j) => ({ label: `${number(weights[j])} × v  ${quoted(maps.keys[j])}`, values: mixed([j]) }));
+  if (others.length) terms.push({ label: t("others", { n: others.length }), values: mixed(others) });
+  const [scale, total] = [signedScale(...terms.map((term) => term.values)), mixed(seen)];
+  const lines = [...terms, { label: `Σ  ${quoted(maps.queries[query])}`, values: total, gap: true, bold: true }];
   return vectors({ key: "values", title: t("steps.mix"), room, lines: lines.map((line) => ({ ...line, scale })) });
 }

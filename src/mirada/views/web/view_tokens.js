@@ -6,6 +6,7 @@ VIEWS.tokens = {
     const ids = state.ids ?? true;
     return [
       note(t("tokens.about")),
+      data.errors?.map((error) => el("p.error", error)),
       controls(toggle("ids", t("tokens.ids"), ids)),
       el("div.cards.wide", data.splits.map((split, index) => {
         const ordinary = split.special.filter((special) => !special).length;
