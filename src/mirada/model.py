@@ -162,7 +162,7 @@ class Model:
         return logits.logits(self._loaded, ids, target_ids)
 
     def trace(self, text: Any, target: Any = None, *, layers: Any = None, off: Any = None) -> "Trace":
-        """The attention, queries, keys, values and hidden states of one text, pair of texts or picture.
+        """The attention, queries, keys, values and hidden states of one text, pair, conversation or picture.
 
         An encoder-decoder writes its own `target` unless given one. `layers` are those to keep, and `off` lists the
         heads to switch off, each as (layer, head), or for an encoder-decoder as (kind, layer, head).

@@ -47,12 +47,13 @@ def look(
 
     if not output.json:
         output.out = output.out or USUAL_PAGE
-    if not saves_view(output) and not writes_json(output):
+    as_json = not saves_view(output)
+    if as_json and not writes_json(output):
         raise InputError("--out takes a name that ends in .html, .png, .svg or .json")
     chosen = {"layers": None if layers is None else layer_numbers(layers), "off": head_places(off or "")}
     if input and text is None and names_picture(str(input)):
         text, input = str(input), None
-    if view in ("positions", "diagram") and text is None and input is None and not writes_json(output):
+    if view in ("positions", "diagram") and text is None and input is None and not as_json:
         loaded = _load(model, None, target)
         return _save((loaded.positions() + loaded.diagram()).view(view), output, model, open)
 
@@ -61,7 +62,7 @@ def look(
     if names_picture(text) and "context" in loaded.info():
         raise InputError(f"{loaded.name} reads text, not pictures. For pictures, try {FOR_PICTURES}")
     trace = loaded.trace(text if second is None else (text, second), target, **chosen)
-    if writes_json(output):
+    if as_json:
         return deliver(trace, output, None, lambda: _arrays(trace), str)
     if view in trace.tabs or (kind, layer, head) != (None, None, None):
         trace = trace.view(

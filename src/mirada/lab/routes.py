@@ -5,6 +5,7 @@ import binascii
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Annotated, Any
 
 from fastapi import FastAPI
@@ -12,8 +13,10 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from pydantic import BaseModel, Field
 
 from mirada import views
+from mirada.decoding.options import SAMPLING, Options
 from mirada.errors import InputError, MiradaError
 from mirada.looking.choices import layer_numbers
+from mirada.looking.explanation import Explanation
 from mirada.model import Model
 from mirada.server import new_application
 from mirada.views import page
@@ -35,6 +38,7 @@ MODELS = [
 ]
 TOKENIZERS = ("openai-community/gpt2", "google-bert/bert-base-multilingual-cased", "FacebookAI/xlm-roberta-base")
 LARGEST_REQUEST = 17_000_000  # a picture of 12 MB, in base64
+GREEDY = {"num_beams": 1, "do_sample": False}
 PAGE_HEADERS = {"Content-Security-Policy": "frame-ancestors 'none'", "Cache-Control": "no-store"}
 
 Name = Annotated[str, Field(min_length=1, max_length=1000)]
@@ -101,12 +105,18 @@ def lab_application(
             subject = asked.text if "context" in model.info() else _decoded(asked.picture)
             return _answer(model.trace(subject, asked.target or None, layers=layers, off=asked.off))
 
+    @lru_cache(16)  # a sampling slider leaves the greedy run and the beams as they were
+    def explained(name: str, text: str, **options: Any) -> Explanation:
+        with bench.using(name) as model:
+            return model.explain(text, compare=False, **options)
+
     @app.post("/api/decoding")
     def of_decoding(asked: OfDecoding) -> JSONResponse:
-        options: dict[str, Any] = dict(asked.options)
-        others = [{"num_beams": beams, "do_sample": False} for beams in (1, options.pop("num_beams", 3))]
-        with bench.using(asked.model) as model:
-            return _answer(model.explain(asked.text, compare=others, **options | {"num_beams": 1}))
+        options = Options.check(asked.options)
+        unsampled = {name: value for name, value in options.items() if name not in (*SAMPLING, "seed")}
+        choices = options | {"num_beams": 1}, unsampled | GREEDY, unsampled | {"do_sample": False}
+        first, *others = (explained(asked.model, asked.text, **each) for each in choices)
+        return _answer(Explanation(first.title, first.prompt, [each.runs[0] for each in (first, *others)]))
 
     @app.post("/api/tokens")
     def of_tokens(asked: OfTokens) -> JSONResponse:

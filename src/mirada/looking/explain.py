@@ -14,9 +14,9 @@ from mirada.errors import InputError
 from mirada.inputs.pieces import readable
 from mirada.looking.explanation import Explanation, Prompt
 from mirada.looking.runs import Candidate, Cut, Node, Run, Step
-from mirada.looking.subject import spelt
+from mirada.looking.subject import conversation_ids, spelt
 from mirada.ops.cpu import select
-from mirada.tasks import generate
+from mirada.tasks import chat, generate
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.prompts import checked_top, is_batch
 
@@ -42,6 +42,8 @@ def explain(model: Loaded, prompt: Any, asked: Mapping[str, Any], compare: Any, 
     asked = Options.check(asked)
     if not asked.keys() & {"max_new_tokens", "max_length"}:
         asked["max_new_tokens"] = USUAL_STEPS
+    if (conversation := conversation_ids(model, prompt)) is not None:
+        prompt, asked = conversation, chat.turn_ends(model) | asked
     if isinstance(compare, bool):
         first = _run(model, prompt, asked, top)
         others = _usual_others(first.strategy, asked) if compare else []

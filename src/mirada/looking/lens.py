@@ -22,6 +22,7 @@ class Lens:
     def __init__(self, model: Loaded) -> None:
         self._model, network = model, model.network
         self._norm = (getattr(network, "decoder", None) or network.encoder).norm
+        self._head: Any
         if isinstance(network, nn.LanguageModel | nn.EncoderDecoder):
             self.predicts, self._head = "next", network.head
         else:

@@ -33,7 +33,7 @@ def positions(model: Loaded, n: Any, dimensions: Any) -> Positions:
 def _table(model: Loaded, stack: Any, n: int, owner: str) -> Table | None:
     added, rotary = getattr(stack.embedding, "positions", None), stack.blocks[0].attention.rotary
     if isinstance(stack.embedding, nn.PatchEmbedding):
-        return Table("learned", _array(added[0, 1:]), owner, grid=(stack.embedding.grid,) * 2)
+        return Table("learned", _array(stack.embedding.positions[0, 1:]), owner, grid=(stack.embedding.grid,) * 2)
     if isinstance(added, nn.SinusoidalPositions):
         return Table("sinusoidal", _array(added.table[:n]), owner)
     if added is not None:

@@ -1,6 +1,6 @@
 """What a trace is of: a text, a pair, a translation or a picture, as the network's input and as labels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,8 @@ from mirada.errors import InputError
 from mirada.inputs.images import is_image, open_image
 from mirada.inputs.pieces import Spelling, readable
 from mirada.runtime.engine import Reading
-from mirada.tasks import generate, logits, pictures
+from mirada.tasks import chat, generate, logits, pictures
+from mirada.tasks.abilities import require
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.prompts import is_batch
 from mirada.tasks.reading import reading
@@ -48,15 +49,24 @@ def spelt(model: Loaded, ids: Sequence[int], target: bool = False) -> list[bytes
     return Spelling(model.tokenizer).of_ids(ids, target) if model.has_tokenizer else [b"%d" % token for token in ids]
 
 
+def conversation_ids(model: Loaded, inputs: Any) -> np.ndarray | None:
+    """Through the chat template, if the input is a list of messages."""
+    if not (isinstance(inputs, list) and inputs and isinstance(inputs[0], Mapping)):
+        return None
+    require(model, "chat")
+    return chat.rendered(model, inputs, {})[1]
+
+
 def subject(model: Loaded, inputs: Any, target: Any) -> Subject:
     logits.check_target(model, target, "target")
     if model.sees_images:
         return _of_picture(model, inputs[0] if getattr(inputs, "ndim", 0) == 4 and len(inputs) == 1 else inputs)
     if isinstance(inputs, list) and is_batch(inputs):
-        raise InputError("A trace is of one text, one pair of texts, or one list of token ids")
+        raise InputError("A trace is of one text, pair of texts, conversation or list of token ids")
     if not isinstance(inputs, str) and getattr(inputs, "ndim", 3) > 2 and is_image(inputs):
         raise InputError(f"{model.name} reads text, not pictures")
-    ids, types = logits.ids_and_types(model, inputs)
+    conversation = conversation_ids(model, inputs)
+    ids, types = logits.ids_and_types(model, inputs if conversation is None else conversation)
     if model.has_source:
         return _of_translation(model, ids, target)
     found = reading(model, ids, types)

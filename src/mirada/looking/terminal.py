@@ -62,7 +62,7 @@ def _cut(step: Step, cut: Cut) -> str:
 
 def _tree(nodes: list[Node]) -> Table:
     """A row for each step. Each continuation is named by its place among that step's beams, and by its parent's."""
-    table, names = _table("step", "kept, with summed log-probability", "pruned"), {}
+    table, names = _table("step", "kept, with summed log-probability", "pruned"), dict[int, int]()
     for step, group in itertools.groupby(enumerate(nodes), lambda pair: pair[1].step):
         kept: list[Text] = []
         pruned: list[Text] = []

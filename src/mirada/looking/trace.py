@@ -50,7 +50,8 @@ class Trace(Attention):
         sides = list(subject.sides.values())
         self._output_side, self._output = sides[-1], list(states.values())[-1]
         self.tokens, self.ids = sides[0].tokens, sides[0].ids
-        self.target_tokens, self.target_ids = (sides[1].tokens, sides[1].ids) if sides[1:] else (None, None)
+        self.target_tokens = sides[1].tokens if sides[1:] else None
+        self.target_ids = sides[1].ids if sides[1:] else None
         self.tabs = ("picture",) * bool(self._picture) + ("overview", "head", "steps")
         self.tabs += ("alignment",) * any(each.written for each in maps)
         self.tabs += ("layers",) * (lens.names_outputs or intact is not None)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from mirada.decoding import Branch, Options, Sampling, TextStream
 from mirada.errors import InputError
 from mirada.inputs.chat_template import Message, render_chat
@@ -28,16 +30,25 @@ def stream_chat(model: Loaded, messages: Any, asked: Mapping[str, Any], variable
     return Stream(model, _job(model, messages, _options(model, asked, {}), variables, alone=True))
 
 
-def _options(model: Loaded, asked: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
-    # Some checkpoints name the token that ends a turn only in their tokenizer.
+def turn_ends(model: Loaded) -> dict[str, Any]:
+    """Some checkpoints name the token that ends a turn only in their tokenizer."""
     ends = {*resolve(model, {}).eos_token_id, model.tokenizer.special_id("eos_token")} - {None}
-    return resolve(model, asked, {**defaults, "eos_token_id": list(ends)})
+    return {"eos_token_id": list(ends)}
+
+
+def rendered(model: Loaded, messages: Any, variables: Mapping[str, Any]) -> tuple[str, np.ndarray]:
+    """The prompt and its ids. The template writes the start token, if there is one."""
+    tokenizer = model.tokenizer
+    prompt = render_chat(tokenizer.chat_template or "", _checked(messages), {**tokenizer.special, **variables})
+    return prompt, prompt_ids(model, prompt, special_tokens=False)
+
+
+def _options(model: Loaded, asked: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
+    return resolve(model, asked, {**defaults, **turn_ends(model)})
 
 
 def _job(model: Loaded, messages: Any, options: Options, variables: Mapping[str, Any], alone: bool) -> Job:
-    tokenizer, engine = model.tokenizer, model.engine
-    prompt = render_chat(tokenizer.chat_template or "", _checked(messages), {**tokenizer.special, **variables})
-    ids = prompt_ids(model, prompt, special_tokens=False)  # the template writes the start token, if there is one
+    engine, (prompt, ids) = model.engine, rendered(model, messages, variables)
     options.limit(len(ids), model.context)  # refuses before any cache is taken
     state = engine.resume(ids) if alone else engine.start()
     search = new_search(model, ids, options, TextStream.after([], model.decode, options.stop), state)

@@ -61,7 +61,8 @@ class Diagram(View):
 
         def row(part: Part) -> str:
             count = f"{part.parameters:,}" if part.parameters else ""
-            return f"{'∥' if part.beside else ' '} {words['part.' + part.name]:{names}}  {part.detail:{details}} {count:>12} "
+            name = words["part." + part.name]
+            return f"{'∥' if part.beside else ' '} {name:{names}}  {part.detail:{details}} {count:>12} "
 
         width, lines = len(row(parts[0])), []
         for column in self.columns:

@@ -24,6 +24,7 @@ SEQUENTIAL = LinearSegmentedColormap.from_list("mirada", ["#ffffff", "#b9dcf2", 
 DIVERGING = LinearSegmentedColormap.from_list("mirada", ["#8c3a00", "#f0a050", "#ffffff", "#5aa9dc", "#083d77"])
 CURVES = [(BLUE, "-"), (ORANGE, "--"), ("#009e73", "-."), ("#cc79a7", ":"), ("#e69f00", "-"), ("#555555", "--")]
 MOST_LABELS, MOST_NUMBERS, LONGEST_LABEL = 80, 14, 24
+SLANTED: dict[str, Any] = {"rotation": 55, "ha": "right", "rotation_mode": "anchor"}
 # A dollar sign in a token is no formula, and an SVG keeps its text as text.
 STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "font.size": 9, "axes.edgecolor": GREY}
 
@@ -61,7 +62,7 @@ class Plot:
         if len(rows) <= MOST_LABELS:
             panel.set_yticks(range(len(rows)), list(map(_label, rows)))
         if len(columns) <= MOST_LABELS or cells:
-            slant = {"rotation": 55, "ha": "right", "rotation_mode": "anchor"} if max(map(len, columns)) > 3 else {}
+            slant = SLANTED if max(map(len, columns)) > 3 else {}
             panel.set_xticks(range(len(columns)), list(map(_label, columns)), **slant)
         for (row, column), value in np.ndenumerate(matrix) if cells or numbered else ():
             if np.isfinite(value):

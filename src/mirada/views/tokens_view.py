@@ -105,9 +105,8 @@ def _split(splitter: Splitter, text: str) -> Split:
 
 def _splitter(source: Any) -> Splitter:
     if isinstance(source, str | os.PathLike):
-        if os.path.isdir(source):  # noqa: PTH112 (Path raises if the name is long)
-            return _read(source)
-        return _downloaded(source)
+        named = isinstance(source, str) and not os.path.isdir(source)  # noqa: PTH112 (Path raises if the name is long)
+        return _downloaded(str(source)) if named else _read(source)
     if isinstance(source, Tokenizer):
         return HubSplitter("tokenizer", source)
     if isinstance(getattr(source, "tokenizer", None), Tokenizer):
@@ -118,8 +117,8 @@ def _splitter(source: Any) -> Splitter:
 
 
 @lru_cache(MOST_TOKENIZERS)
-def _downloaded(name: str | os.PathLike[str]) -> Splitter:
-    return TiktokenSplitter.named(str(name)) if str(name).lower() in splitters.OPENAI_ENCODINGS else _read(name)
+def _downloaded(name: str) -> Splitter:
+    return TiktokenSplitter.named(name) if name.lower() in splitters.OPENAI_ENCODINGS else _read(name)
 
 
 def _read(name: str | os.PathLike[str]) -> Splitter:

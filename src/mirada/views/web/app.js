@@ -80,10 +80,10 @@ function start(side) {
   document.body.append(header, el("div.layout", side, el("main", tabs, stage)), tip, announcer);
   systemDark.onchange = renderAll;
   renderAll();
-  new ResizeObserver(() => requestAnimationFrame(() => {
-    if (Math.abs(stage.clientWidth - room) > 20) render(); // by more than a scroll bar, or the two would take turns
+  new ResizeObserver(() => {
+    if (Math.abs(stage.clientWidth - room) > 20) setTimeout(render); // by more than a scroll bar, or the two would take turns
     if (parent !== window) parent.postMessage({ height: document.body.offsetHeight + 2 }, "*");
-  })).observe(document.body);
+  }).observe(document.body);
 }
 
 // The width of each of two figures side by side, or of one if two don't fit.

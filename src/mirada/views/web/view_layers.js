@@ -65,7 +65,7 @@ function lensGrid(data, depth, column) {
   }
 
   return figure({
-    key: "layers", title: t("layers.grid"), width: left + count * wide + 80, height: top + Math.max(height, 50) + 6, draw,
+    key: "predictions", title: t("layers.grid"), width: left + count * wide + 80, height: top + Math.max(height, 50) + 6, draw,
     find(x, y) {
       const [i, j] = [Math.floor((y - top) / tall), Math.floor((x - left) / wide)];
       return data.cells[i]?.[j] && { text: [heading(i, j), ...listed(i, j)].join("\n"), choose: () => choose(i, j) };

@@ -28,7 +28,7 @@ VIEWS.positions = {
       ),
       row(
         heatmap({
-          key: "table", title: name(table), values, rows, columns: { count: width, title: columnTitle }, room: half(), tallest: 360, square: false,
+          key: "positions", title: name(table), values, rows, columns: { count: width, title: columnTitle }, room: half(), tallest: 360, square: false,
           scale: scaleFor(values, table.kind === "learned"), cursor: [position, dimension],
           choose: (i, j) => update({ position: i, dimension: j }),
           describe: (i, j) => `${rowTitle}: ${number(xs[i], 0)} · ${columnTitle} ${j}: ${number(values[i * width + j], 3)}`,

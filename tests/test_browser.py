@@ -1,0 +1,287 @@
+"""The pages and the lab in real Chromium. Every test also fails on a console error or a request to elsewhere."""
+
+import http.client
+import io
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import tiny
+import uvicorn
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+import mirada
+from mirada import views
+from mirada.lab import lab_application
+from mirada.views import attention_view
+
+HOSTILE = "</script><img src=x onerror=alert(1)><!--\u2028&amp;{n}"
+PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (60, 80, 3), np.uint8))
+ALL_WEIGHTS = """kind => {
+  const maps = app.sections.attention.kinds.find((each) => each.kind === kind);
+  return maps.layers.map((layer) => range(headCount(layer)).map((head) => [...weightsOf(maps, [layer], head)].map((w) => w || 0)));
+}"""
+# Chooses each select's last option and then its first, and flips each checkbox twice.
+TRY_CONTROLS = """() => {
+  for (const { dataset: { key } } of [...stage.querySelectorAll("select, [type=checkbox]")]) {
+    for (const last of [true, false]) {
+      const control = stage.querySelector(`[data-key="${key}"]`);
+      if (control?.type === "checkbox") control.click();
+      else if (control) Object.assign(control, { selectedIndex: last ? control.length - 1 : 0 }).dispatchEvent(new Event("change"));
+      if (/NaN|undefined|\\[object/.test(stage.innerText)) throw new Error(`after ${key}: ${stage.innerText}`);
+    }
+  }
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
+        pytest.skip("Chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    """Opens a view, or an address."""
+    page, problems, own = browser.new_page(viewport={"width": 1100, "height": 1500}), [], ["data:", "blob:", "about:"]
+    page.set_default_timeout(20_000)
+    # Chromium logs the status with which the lab refuses an input.
+    page.on("console", lambda message: "status of 400" in message.text or problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(error.stack))
+    page.on("dialog", lambda dialog: problems.append("a script ran") or dialog.dismiss())
+    page.on("request", lambda request: request.url.startswith(tuple(own)) or problems.append(request.url))
+
+    def go(what, **options):
+        own.append(what if isinstance(what, str) else what.save(tmp_path / f"{len(own)}.html", **options).as_uri())
+        page.goto(own[-1])
+        return page
+
+    yield go
+    assert not page.locator("img").count()
+    page.close()
+    assert not problems
+
+
+def control(page, key):
+    return page.locator(f'[data-key="{key}"]')
+
+
+def click_through(page, ready=lambda: None):
+    """Every tab and control, and each figure by pointer and by keyboard. Returns the tabs' names."""
+    tabs = page.evaluate("app.tabs()")
+    for tab in tabs:
+        if len(tabs) > 1:
+            control(page, f"tab-{tab}").click()
+        ready()
+        expect(page.locator("#stage :is(canvas, table, .card, .note)").first).to_be_visible()
+        page.evaluate(TRY_CONTROLS)
+        for key in page.eval_on_selector_all(
+            "canvas[tabindex], .strip[role=listbox]", "all => all.map(n => n.dataset.key)"
+        ):
+            control(page, key).press("ArrowRight")
+            page.keyboard.press("Shift+ArrowDown")
+            assert page.evaluate("document.activeElement.dataset.key") == key
+        if page.locator("canvas").count():
+            page.locator("canvas").first.click()
+    return tabs
+
+
+def everything(model, trace):
+    return trace + model.positions() + model.diagram()
+
+
+def test_a_decoders_views(visit, llama):
+    explanation = llama.explain(
+        HOSTILE, max_new_tokens=55, min_new_tokens=55, top_k=9, top_p=0.8, temperature=0.7, seed=0
+    )
+    page = visit(everything(llama, llama.trace(HOSTILE, off=[(0, 1)])) + explanation + views.tokens(HOSTILE, llama))
+    expected = "overview head steps layers candidates beams compare tokens merges positions diagram"
+    assert click_through(page) == expected.split()
+    control(page, "tab-compare").click()
+    assert HOSTILE in control(page, "prompt").text_content()
+
+
+@pytest.mark.parametrize(("name", "tab"), [("t5", "alignment"), ("vit-classifier", "picture"), ("detr", "picture")])
+def test_the_views_of_translations_and_pictures(visit, saved, name, tab):
+    model = mirada.load(saved(name)[0])
+    trace = model.trace("A red book", "Un llibre") if name == "t5" else model.trace(PICTURE)
+    page = visit(everything(model, trace), language="es" if name == "t5" else "ca")
+    control(page, "theme").select_option(index=2)
+    assert tab in click_through(page)
+
+
+@pytest.mark.parametrize(("name", "bits"), [("qwen2", 32), ("falcon-alibi", 16), ("t5", 32), ("llama", 8)])
+def test_the_page_recomputes_the_traces_weights(visit, saved, monkeypatch, name, bits):
+    monkeypatch.setattr(attention_view, "BUDGETS", {bits: 1e9})
+    trace = mirada.load(saved(name)[0]).trace(tiny.random_ids(23), [0, *tiny.random_ids(9)] if name == "t5" else None)
+    page = visit(trace)
+    stated = page.evaluate("app.sections.attention.kinds[0].error")
+    assert (0 < stated < 0.03) == (bits == 8)
+    for kind in trace.kinds:
+        theirs = trace.attention(kind)
+        assert np.abs(np.reshape(page.evaluate(ALL_WEIGHTS, kind), theirs.shape) - theirs).max() < stated + 1e-4
+    if name == "t5":
+        found = page.evaluate(
+            "[app.sections.attention.kinds[2]].map(m => [...withoutSinks(weightsOf(m, m.layers, MEAN), m)])"
+        )
+        tiny.assert_close(np.reshape(found, (10, 23)), trace.alignment())
+
+
+def test_the_steps_show_the_arithmetic_and_the_scaling_can_be_switched_off(visit):
+    x = [[1, 0, 1, 0], [0, 2, 0, 2], [1, 1, 1, 1]]
+    page = visit(views.attention(x, x, x, ["uno", "dos", HOSTILE], causal=True).view("steps", token=1))
+
+    def rows():
+        return [text.split("\t")[1:] for text in page.locator("tbody tr").all_inner_texts()]
+
+    assert [[cell.strip() for cell in row] for row in rows()] == [
+        ["0.00", "0.00", "0.00", "1.8%"],
+        ["8.00", "4.00", "4.00", "98.2%"],
+        ["4.00", "2.00", "−∞", "0.0%"],
+    ]
+    control(page, "scaled").uncheck()
+    assert [row[-1].strip() for row in rows()] == ["<0.1%", "100.0%", "0.0%"]
+    expect(page.locator("tbody code").last).to_contain_text("</script><img src=x onerror=alert(1)>")
+    assert click_through(page) == ["head", "steps"]
+
+
+def test_small_and_odd_views_on_a_narrow_screen(visit, llama):
+    odd = [views.heatmap([[np.nan]]), views.heatmap(np.zeros((2, 900))), views.positions(1, 1), views.tokens("", llama)]
+    for view in [*odd, llama.trace(""), llama.explain("a", max_new_tokens=0)]:
+        page = visit(view)
+        page.set_viewport_size({"width": 380, "height": 1500})
+        assert click_through(page)
+        page.wait_for_function("() => document.documentElement.scrollWidth <= 380")
+
+
+def test_a_figure_saves_as_png_and_svg(visit):
+    page = visit(views.heatmap([[1, -2], [3, 4]], ["a", "<b>&"], title=HOSTILE))
+    assert page.title().startswith("</script><img src=x")
+    saved = {}
+    for name in ("PNG", "SVG"):
+        with page.expect_download() as download:
+            control(page, f"heatmap-{name}").click()
+        saved[name] = download.value.path()
+    assert {"<b>&", "−2.00"} <= {node.text for node in ElementTree.parse(saved["SVG"]).iter()}
+    with Image.open(saved["PNG"]) as picture:
+        assert len(picture.getcolors(10**6)) > 100
+
+
+def test_a_notebooks_output_fits_its_frame_to_the_view(visit, llama):
+    page = visit("about:blank")
+    page.set_content(llama.trace(HOSTILE)._repr_html_() + views.heatmap(np.eye(2))._repr_html_())
+    control(page.frame_locator("iframe >> nth=0"), "tab-head").click()
+    expect(page.frame_locator("iframe >> nth=0").locator("canvas")).to_have_count(2)
+    page.wait_for_function("() => document.querySelectorAll('iframe')[1].offsetHeight < 400")
+
+
+@pytest.fixture(scope="module")
+def lab(saved):
+    """The port of a lab whose models are the tiny ones."""
+    app = lab_application(lambda name: mirada.load(name, threads=1), str(saved("llama")[0]), tokenizers=("./none",))
+    server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=0, log_level="error"))
+    listener = server.config.bind_socket()
+    listener.listen()
+    (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+    yield listener.getsockname()[1]
+    server.should_exit = True
+    thread.join()
+
+
+def settled(page):
+    page.wait_for_function("() => !busy && (lacksPicture() || answered[openPart()]?.question === question(openPart()))")
+
+
+def choose_model(page, name):
+    control(page, "model").select_option(label="Another model…")
+    control(page, "name").fill(str(name))
+    page.keyboard.press("Enter")
+    page.wait_for_function("name => inputs.model === name", arg=str(name))
+    settled(page)
+
+
+def test_the_lab_follows_its_text_and_sliders(visit, lab, llama):
+    page = visit(f"http://127.0.0.1:{lab}/")
+    control(page, "text").fill(HOSTILE)
+    for name, value in (("max_new_tokens", "5"), ("top_k", "2"), ("top_p", "1")):
+        control(page, name).fill(value)
+    settled(page)
+    expect(page.locator(".cuts")).to_contain_text("top-k removed 261 of the tokens")
+    expected = llama.generate(HOSTILE, max_new_tokens=5, top_k=2, temperature=0.8, seed=0)
+    assert page.evaluate("app.sections.decoding.runs[0].result.token_ids") == expected.token_ids
+    assert len(click_through(page, lambda: settled(page))) == 11
+
+    control(page, "tab-tokens").click()
+    expect(page.locator(".error")).to_have_text("There is no folder ./none")
+    control(page, "tab-head").click()
+    control(page, "off").check()
+    control(page, "tab-layers").click()
+    expect(page.locator("#stage")).to_contain_text("With heads off")
+    control(page, "text").fill("a" * 300)
+    expect(page.get_by_role("alert")).to_contain_text("301 tokens, but the limit")
+    for language, title in (("Español", "Paso a paso"), ("Català", "Pas a pas")):
+        control(page, "language").select_option(label=language)
+        expect(control(page, "tab-steps")).to_have_text(title)
+
+
+def test_the_lab_changes_models(visit, lab, saved):
+    page = visit(f"http://localhost:{lab}/")
+    choose_model(page, "./nowhere")
+    expect(page.get_by_role("alert")).to_have_text("There is no folder ./nowhere")
+    choose_model(page, saved("t5")[0])
+    control(page, "target").fill("Buch")
+    control(page, "tab-alignment").click()
+    expect(control(page, "written")).to_contain_text("Buch")
+    choose_model(page, saved("vit")[0])
+    PICTURE.save(file := io.BytesIO(), "PNG")
+    control(page, "file").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": file.getvalue()})
+    expect(control(page, "rollout")).to_be_visible()
+
+
+def ask(port, path="/api/model", body='{"model": "./nowhere"}', **headers):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
+    headers = {"Content-Type": "application/json"} | {name.replace("_", "-"): value for name, value in headers.items()}
+    connection.request("POST" if body else "GET", path, body, headers)
+    response = connection.getresponse()
+    text = response.read()
+    connection.close()
+    return response.status, json.loads(text)["error"] if response.status != 200 else response.headers
+
+
+def test_only_the_labs_own_page_can_drive_it(lab):
+    assert ask(lab, Origin=f"http://127.0.0.1:{lab}") == (400, "There is no folder ./nowhere")
+    for origin in ("http://other.test", "null", f"http://127.0.0.1:{lab + 1}"):
+        assert ask(lab, Origin=origin) == (403, "This server answers only its own pages")
+    for host in (f"other.test:{lab}", "localhost.other.test"):
+        assert ask(lab, Host=host, Origin=f"http://{host}")[0] == ask(lab, "/", None, Host=host)[0] == 403
+    assert ask(lab, Content_Type="text/plain")[0] == 415
+    assert ask(lab, Transfer_Encoding="chunked", body="0\r\n\r\n")[0] == 411
+    assert ask(lab, Content_Length="99000000")[0] == 413
+    assert ask(lab, body="{")[0] == ask(lab, body='{"model": 3}')[0] == 400
+    assert ask(lab, "/", None)[1]["Content-Security-Policy"] == "frame-ancestors 'none'"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_the_command_serves_until_interrupted(lab, capsys):
+    from mirada.cli import run
+
+    assert run(["lab", "--port", str(lab)]) == 1 and f"Can't listen on port {lab}" in capsys.readouterr().err
+    with subprocess.Popen(
+        [sys.executable, "-m", "mirada", "lab", "--port", "0"], stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            address = process.stderr.readline().split()[4]
+            assert address.startswith("http://127.0.0.1:") and ask(int(address[17:-1]), "/", None)[0] == 200
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 130 and not process.stderr.read()
