@@ -8,6 +8,7 @@ BertViz loads those three scripts from the web. They are served from PEER here, 
 """
 
 import argparse
+import re
 import shutil
 import statistics
 import sys
@@ -29,11 +30,13 @@ PAINTED = """() => new Promise((done) => requestAnimationFrame(() => {
   channel.port1.onmessage = () => done(true);
   channel.port2.postMessage(0);
 }))"""
-# What shows that a page is drawn, and what a user does to see another layer's head.
+# What shows that a page is drawn, and what a user does to see another head.
 DRAWN = {"Mirada": "canvas", "BertViz": "#attention line"}
 SWITCH = {
-    "Mirada": """(n) => ["layer", "head"].forEach((key, i) => i == n % 2 &&
-      Object.assign(document.querySelector(`[data-key=${key}]`), { selectedIndex: n }).dispatchEvent(new Event("change")))""",
+    "Mirada": """(n) => {
+      const select = document.querySelector(n % 2 ? "[data-key=head]" : "[data-key=layer]");
+      Object.assign(select, { selectedIndex: n }).dispatchEvent(new Event("change"));
+    }""",
     "BertViz": "(n) => document.querySelectorAll('svg > g:last-child > rect')[n].dispatchEvent(new Event('dblclick'))",
 }
 
@@ -105,9 +108,9 @@ def main() -> None:
                 with playwright.chromium.launch(
                     executable_path=shutil.which("chromium"), args=["--disable-gpu"]
                 ) as browser:
-                    page = browser.new_page(viewport={"width": 1280, "height": 900})
+                    page = browser.new_page(viewport={"width": 1280, "height": 900}, offline=True)
                     page.set_default_timeout(1000 * asked.patience)
-                    page.route("https://**", serve)
+                    page.route(re.compile("^http"), serve)
                     try:
                         print(" ", browse(name, page, path, asked.switches), flush=True)
                     except Error as error:

@@ -26,7 +26,8 @@ HOSTILE = "</script><img src=x onerror=alert(1)><!--\u2028&amp;{n}"
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (60, 80, 3), np.uint8))
 ALL_WEIGHTS = """kind => {
   const maps = app.sections.attention.kinds.find((each) => each.kind === kind);
-  return maps.layers.map((layer) => range(headCount(layer)).map((head) => [...weightsOf(maps, [layer], head)].map((w) => w || 0)));
+  const weights = (layer, head) => [...weightsOf(maps, [layer], head)].map((weight) => weight || 0);
+  return maps.layers.map((layer) => range(headCount(layer)).map((head) => weights(layer, head)));
 }"""
 # Chooses each select's last option and then its first, and flips each checkbox twice.
 TRY_CONTROLS = """() => {
@@ -34,7 +35,8 @@ TRY_CONTROLS = """() => {
     for (const last of [true, false]) {
       const control = stage.querySelector(`[data-key="${key}"]`);
       if (control?.type === "checkbox") control.click();
-      else if (control) Object.assign(control, { selectedIndex: last ? control.length - 1 : 0 }).dispatchEvent(new Event("change"));
+      else if (control) control.selectedIndex = last ? control.length - 1 : 0;
+      if (control?.type === "select-one") control.dispatchEvent(new Event("change"));
       if (/NaN|undefined|\\[object/.test(stage.innerText)) throw new Error(`after ${key}: ${stage.innerText}`);
     }
   }
@@ -179,9 +181,11 @@ def test_a_figure_saves_as_png_and_svg(visit):
 
 def test_a_notebooks_output_fits_its_frame_to_the_view(visit, llama):
     page = visit("about:blank")
-    page.set_content(llama.trace(HOSTILE)._repr_html_() + views.heatmap(np.eye(2))._repr_html_())
+    page.set_content(llama.trace(HOSTILE)._repr_html_() + f"<p hidden>{views.heatmap(np.eye(2))._repr_html_()}")
     control(page.frame_locator("iframe >> nth=0"), "tab-head").click()
     expect(page.frame_locator("iframe >> nth=0").locator("canvas")).to_have_count(2)
+    page.evaluate("document.querySelector('p').hidden = false")  # as when a folded cell is opened
+    expect(page.frame_locator("iframe >> nth=1").locator("canvas")).to_be_visible()
     page.wait_for_function("() => document.querySelectorAll('iframe')[1].offsetHeight < 400")
 
 

@@ -18,6 +18,7 @@ const tabs = el("nav", { role: "tablist" });
 const stage = el("section", { role: "tabpanel", id: "stage" });
 const announcer = el("p.unseen", { "aria-live": "polite" });
 let room = 0; // the width that a view may take
+const measuredRoom = () => Math.max(stage.clientWidth, 300); // a frame that is hidden, or only just made, has none
 
 function update(changes) {
   Object.assign(state, changes);
@@ -49,7 +50,7 @@ function render() {
   rebuild(tabs, () => names.map((name) => button(`tab-${name}`, t(`tab.${name}`), () => update({ tab: name }), {
     role: "tab", "aria-selected": name === state.tab, "aria-controls": "stage", tabIndex: name === state.tab ? 0 : -1,
   })));
-  room = stage.clientWidth;
+  room = measuredRoom();
   showTip();
   const view = VIEWS[state.tab];
   stage.setAttribute("aria-label", t(`tab.${state.tab}`));
@@ -81,8 +82,8 @@ function start(side) {
   systemDark.onchange = renderAll;
   renderAll();
   new ResizeObserver(() => {
-    if (Math.abs(stage.clientWidth - room) > 20) setTimeout(render); // by more than a scroll bar, or the two would take turns
-    if (parent !== window) parent.postMessage({ height: document.body.offsetHeight + 2 }, "*");
+    if (Math.abs(measuredRoom() - room) > 20) setTimeout(render); // by more than a scroll bar, or the two would take turns
+    if (parent !== window && stage.clientWidth) parent.postMessage({ height: document.body.offsetHeight + 2 }, "*");
   }).observe(document.body);
 }
 

@@ -22,7 +22,7 @@ function colourBar(pen, scale, x, y, height) {
 
 // Where cells are smaller than pixels, a pixel shows the largest of its cells, so that thin lines survive.
 function cellImage(values, rows, columns, width, height, scale) {
-  const [down, across] = [Math.min(rows, Math.floor(height)), Math.min(columns, Math.floor(width))];
+  const [down, across] = [clamp(Math.floor(height), 1, rows), clamp(Math.floor(width), 1, columns)];
   let shown = values;
   if (down < rows || across < columns) {
     shown = new Float32Array(down * across).fill(NaN);
@@ -35,8 +35,16 @@ function cellImage(values, rows, columns, width, height, scale) {
       }
     }
   }
-  const blank = channels(theme.blank);
-  return pixels(down, across, (i, j) => (Number.isFinite(shown[i * across + j]) ? scale.colour(shown[i * across + j]) : blank));
+  // Whole pixels are copied from a palette, since there may be a quarter of a million at every click.
+  const colours = [...theme.tables[scale.name], channels(theme.blank)];
+  const palette = new Uint32Array(Uint8Array.from(colours.flatMap((colour) => [...colour, 255])).buffer);
+  const [image, place] = [new ImageData(across, down), scale.place];
+  const cells = new Uint32Array(image.data.buffer);
+  for (let at = 0; at < cells.length; at++) {
+    const level = 255 * place(shown[at]) + 0.5;
+    cells[at] = palette[Number.isFinite(level) ? Math.min(Math.max(level, 0), 255) | 0 : 256];
+  }
+  return asCanvas(image);
 }
 
 // `rows` and `columns` are {count, title, labels?, first?}. `cursor` is [row, column], which `choose` changes.
@@ -167,7 +175,7 @@ function vectors({ lines, room, ...rest }) {
     return line && j >= 0 && j < count && { text: `${line.label} [${j}] = ${number(line.values[j], 3)}` };
   }
 
-  return figure({ ...rest, width: left + wide * count + right, height: y + 2, draw, find });
+  return figure({ ...rest, width: left + wide * count + right, height: y + 2, draw, find, fullWidth: true });
 }
 
 const signedScale = (...vectors) => linearScale(largest(vectors.map((values) => largest(values.map(Math.abs)))) || 1, true);

@@ -46,17 +46,16 @@ const ramp = (name, share) => theme.tables[name][clamp(Math.round(255 * share), 
 const css = ([red, green, blue]) => `rgb(${red},${green},${blue})`;
 const inkOn = ([red, green, blue]) => (0.299 * red + 0.587 * green + 0.114 * blue > 130 ? "#0b1119" : "#ffffff");
 
-// A scale turns values into colours. `value` is the way back, for the colour bar.
+// A scale turns a value into a place from 0 to 1 on a ramp. `value` is the way back, for the colour bar.
+const colourScale = (name, place, value) => ({ name, place, value, colour: (each) => ramp(name, place(each)) });
+
 function linearScale(top, signed = false) {
-  const name = signed ? "diverging" : "sequential";
   const low = signed ? -top : 0;
-  return { name, colour: (value) => ramp(name, (value - low) / (top - low || 1)), value: (share) => low + share * (top - low) };
+  return colourScale(signed ? "diverging" : "sequential", (value) => (value - low) / (top - low), (share) => low + share * (top - low));
 }
 
 // Most weights are tiny, and would all look alike on a linear scale.
-function weightScale(top = 1) {
-  return { name: "sequential", colour: (value) => ramp("sequential", Math.sqrt(value / top)), value: (share) => top * share ** 2 };
-}
+const weightScale = (top = 1) => colourScale("sequential", (value) => Math.sqrt(value / top), (share) => top * share ** 2);
 
 // With `typical`, the one value in 200 that is largest doesn't set the range.
 function scaleFor(values, typical = false) {

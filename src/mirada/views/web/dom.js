@@ -94,19 +94,21 @@ const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], Arrow
 function strip(key, label, tokens, { shares, chosen, choose, describe, named = false } = {}) {
   const spaced = tokens.some((token) => token.startsWith(" "));
   const inView = chosen ?? shares?.indexOf(largest(shares));
-  const chips = tokens.map((token, i) => {
-    const starts = spaced ? token.startsWith(" ") : !token.startsWith("##");
-    const colour = shares && ramp("sequential", shares[i]);
-    return el(starts ? "span.chip.starts" : "span.chip", {
-      id: `${key}-${i}`,
-      "data-in-view": i === inView || undefined,
-      role: choose && "option",
-      "aria-selected": choose && i === chosen,
-      title: describe?.(i),
-      style: colour && { background: css(colour), color: inkOn(colour) },
-      onclick: choose && (() => choose(i)),
-    }, bare(token));
+  const chips = tokens.map((text, i) => {
+    const chip = document.createElement("span"); // there may be thousands, and `el` is slower
+    chip.className = (spaced ? text.startsWith(" ") : !text.startsWith("##")) ? "chip starts" : "chip";
+    chip.textContent = bare(text);
+    if (choose) chip.role = "option";
+    if (shares?.[i] > 0.02) {
+      const colour = ramp("sequential", shares[i]);
+      chip.style.cssText = `background-color: ${css(colour)}; color: ${inkOn(colour)}`;
+    }
+    return chip;
   });
+  chips[inView]?.toggleAttribute("data-in-view");
+  if (choose) Object.assign(chips[chosen], { id: `${key}-${chosen}`, ariaSelected: "true" });
+  const onChip = (act) => act && ((event) => void (chips.includes(event.target) && act(chips.indexOf(event.target))));
+  const pointing = { onclick: onChip(choose), onpointerover: onChip(describe && ((i) => (chips[i].title = describe(i)))) };
   const onkeydown = (event) => {
     const by = ARROWS[event.key]?.[0] || { Home: -Infinity, End: Infinity }[event.key];
     if (!by) return;
@@ -114,8 +116,8 @@ function strip(key, label, tokens, { shares, chosen, choose, describe, named = f
     choose(clamp(chosen + by, 0, tokens.length - 1));
   };
   const listbox = choose && { role: "listbox", "aria-activedescendant": `${key}-${chosen}`, onkeydown };
-  return el("div.strip", { "data-key": key, "aria-label": label, role: "group", tabIndex: 0, ...listbox },
-    named && el("span.place", { "aria-hidden": true }, label), chips);
+  return el("div.strip", { "data-key": key, "aria-label": label, role: "group", tabIndex: 0, ...pointing, ...listbox },
+    named && el("span.place", { "aria-hidden": true }, label), chips.flatMap((chip) => [chip, "\u200b"]));
 }
 
 function bar(share, text = percent(share), kind = "plain") {

@@ -6,8 +6,9 @@ const MOST_CANVAS_PIXELS = 16e6; // what Safari allows
 // find(x, y)          what lies there: {text, choose?, hover?}, or nothing
 // move(dx, dy)        follows an arrow key, and enter() the Enter key
 // status              says in words what is chosen, which is also what a screen reader hears
+// fullWidth           lets the caption and status run past a narrow drawing
 // reveal              an x that must be in view if the figure scrolls
-function figure({ key, title, width, height, draw, find, move, enter, status, reveal }) {
+function figure({ key, title, width, height, draw, find, move, enter, status, reveal, fullWidth }) {
   const canvas = el("canvas", { "data-key": key, role: move ? "application" : "img", style: { width: `${width}px`, height: `${height}px` } });
   canvas.setAttribute("aria-label", [title, status, move && t("arrows")].filter(Boolean).join(". "));
   const density = (wanted) => Math.min(wanted, Math.sqrt(MOST_CANVAS_PIXELS / (width * height)));
@@ -50,7 +51,7 @@ function figure({ key, title, width, height, draw, find, move, enter, status, re
     },
   };
   const saves = Object.entries(formats).map(([name, save]) => button(`${key}-${name}`, name, save, { title: t("save", { name }) }));
-  return el("figure", { style: { width: `${Math.max(width, 300)}px` } },
+  return el("figure", { style: { width: `${Math.max(width, fullWidth ? room : 300)}px` } },
     el("figcaption", el("h3", title), el("span.saves", saves)),
     el("div.scroll", { "data-key": `${key}-scroll`, "data-reveal": reveal }, canvas),
     status && el("p.status", status));

@@ -85,7 +85,8 @@ class Head {
   row(query, out = new Float64Array(this.keys)) {
     const [first, end] = this.seen(query);
     this.products(query, out.fill(NaN), first, end);
-    for (let j = first; j < end; j++) out[j] = out[j] * this.factor + (this.bias ? this.added(query, j) : 0);
+    const { factor, bias } = this;
+    for (let j = first; j < end; j++) out[j] = out[j] * factor + (bias ? this.added(query, j) : 0);
     softmax(out.subarray(first, end));
     return out;
   }

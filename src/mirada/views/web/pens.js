@@ -109,20 +109,19 @@ class SvgPen extends Pen {
   }
 }
 
+function asCanvas(image) {
+  const canvas = el("canvas", { width: image.width, height: image.height });
+  canvas.getContext("2d").putImageData(image, 0, 0);
+  return canvas;
+}
+
 // A canvas with one pixel for each cell. `colour(row, column)` gives red, green, blue and perhaps alpha.
 function pixels(rows, columns, colour) {
   const image = new ImageData(columns, rows);
-  const data = image.data;
-  for (let i = 0, at = 0; i < rows; i++) {
-    for (let j = 0; j < columns; j++, at += 4) {
-      const found = colour(i, j);
-      data[at] = found[0];
-      data[at + 1] = found[1];
-      data[at + 2] = found[2];
-      data[at + 3] = found.length > 3 ? found[3] : 255;
-    }
+  const data = image.data.fill(255);
+  for (let at = 0; at < rows * columns; at++) {
+    const found = colour(Math.floor(at / columns), at % columns);
+    for (let channel = 0; channel < found.length; channel++) data[4 * at + channel] = found[channel];
   }
-  const canvas = el("canvas", { width: columns, height: rows });
-  canvas.getContext("2d").putImageData(image, 0, 0);
-  return canvas;
+  return asCanvas(image);
 }
