@@ -73,6 +73,7 @@ def browse(name: str, page: Page, path: Path, switches: int) -> str:
     opening = seconds(show)
     if name == "Mirada":
         page.click("[data-key=tab-head]")
+        page.wait_for_function(PAINTED)
     times = [1000 * seconds(lambda number=number: switch(number)) for number in range(1, switches + 1)]
     return f"opens in {opening:.2f} s, switches head in {statistics.median(times):.0f} ms (at most {max(times):.0f})"
 

@@ -13,6 +13,7 @@ from mirada.ops.plain import score_mask
 from mirada.views.arrays import Rounded, packed
 
 THUMBNAIL = 48  # cells on a side
+MOST_DRIFT = 0.05  # a layer in which 8 bits would move a weight further gets 16
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,10 @@ class Maps:
         for layer in self.layers:
             weights = layer.weights()
             habits = {name: shares.tolist() for name, shares in self.habits(weights).items()}
-            layers.append(layer.section(bits) | {"habits": habits, "thumbnails": packed(thumbnails(weights), 8)})
-            if bits == 8:
-                error = max(error, float(np.abs(layer.rounded(bits).weights() - weights).max()))
+            drift = float(np.abs(layer.rounded(bits).weights() - weights).max()) if bits == 8 else 0.0
+            layer_bits, drift = (16, 0.0) if drift > MOST_DRIFT else (bits, drift)
+            layers.append(layer.section(layer_bits) | {"habits": habits, "thumbnails": packed(thumbnails(weights), 8)})
+            error = max(error, drift)
         bias = self.layers[0].bias  # a stack's layers share it
         return {
             **{name: getattr(self, name) for name in ("kind", "queries", "keys", "special", "written")},

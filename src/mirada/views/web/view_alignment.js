@@ -27,7 +27,7 @@ VIEWS.alignment = {
       strip("source", titles[1], maps.keys, { shares: own.map((weight) => weight / (most || 1)), named: true, describe: (j) => describePair(pair, query, j) }),
       strip("written", titles[0], maps.written, { chosen: query, named: true, choose: (i) => update({ query: i, key: undefined }) }),
       row(
-        pairHeatmap(pair, state.zoom && part, { key: "alignment", title: t("tab.alignment"), titles, room: room >= 760 ? room * 0.6 - 28 : room }),
+        pairHeatmap(pair, state.zoom && part, { key: "alignment", title: t("tab.alignment"), titles, linear: !sinks, room: room >= 760 ? room * 0.6 - 28 : room }),
         pairLines(pair, part, { key: "alignment-lines", title: t("head.lines"), titles, room: room >= 760 ? room * 0.4 : room }),
       ),
       !sinks && note(t("alignment.sinks.about")),

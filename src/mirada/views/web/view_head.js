@@ -53,14 +53,14 @@ function movePair({ queries, keys, query, key }) {
   return (dx, dy) => update({ query: clamp(query + dy, 0, queries.length - 1), key: dx ? clamp(key + dx, 0, keys.length - 1) : undefined });
 }
 
-function pairHeatmap(pair, part, { titles = [t("query"), t("key")], ...rest }) {
+function pairHeatmap(pair, part, { titles = [t("query"), t("key")], linear, ...rest }) {
   const { weights, queries, keys } = pair;
   const { rows, columns } = part || { rows: range(queries.length), columns: range(keys.length) };
   const values = part ? Float32Array.from(rows.flatMap((i) => columns.map((j) => weights[i * keys.length + j]))) : weights;
   let top = 0;
   for (let at = 0; at < values.length; at++) if (values[at] > top) top = values[at];
   return heatmap({
-    ...rest, values, scale: weightScale(keys.length > MOST_WHOLE ? top : 1),
+    ...rest, values, scale: linear ? linearScale(top || 1) : weightScale(keys.length > MOST_WHOLE ? top : 1),
     rows: { count: rows.length, labels: part ? part.rowLabels : queries.map(bare), title: titles[0] },
     columns: { count: columns.length, labels: part ? part.columnLabels : keys.map(bare), title: titles[1] },
     cursor: [rows.indexOf(pair.query), columns.indexOf(pair.key)],

@@ -40,12 +40,12 @@ function listedKeys(head, query, key, weights) {
 
 function productFigure(maps, head, query, key) {
   const [q, k] = [rowOf(head.q, query, head.size), rowOf(head.k, key, head.size)];
-  const [products, scale] = [q.map((value, i) => value * k[i]), signedScale(q, k)];
+  const products = q.map((value, i) => value * k[i]);
   return vectors({
     key: "product", title: t("steps.product"), room, status: t("steps.product.about", { n: head.size }),
     lines: [
-      { label: `q  ${quoted(maps.queries[query])}`, values: q, scale },
-      { label: `k  ${quoted(maps.keys[key])}`, values: k, scale },
+      { label: `q  ${quoted(maps.queries[query])}`, values: q, scale: signedScale(q) },
+      { label: `k  ${quoted(maps.keys[key])}`, values: k, scale: signedScale(k) },
       { label: "q × k", values: products, scale: signedScale(products), after: `Σ = ${number(sum(products))}`, gap: true, bold: true },
     ],
   });
