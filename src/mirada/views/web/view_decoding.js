@@ -5,10 +5,11 @@ function runOptions({ options }) {
 }
 
 const runName = (run) => [t(`strategy.${run.strategy}`), runOptions(run)].filter(Boolean).join(": ");
+const runTitle = (run, index) => `${index + 1}. ${t(`strategy.${run.strategy}`)}`;
 const runPicker = (data, runs, run) => picker("run", t("strategy"), runs.map((each) => [data.runs.indexOf(each), runName(each)]), data.runs.indexOf(run));
 
 function promptLine(data) {
-  return el("p.prompt", { "data-key": "prompt", tabIndex: 0 }, el("span.place", t(data.continued ? "prompt" : "alignment.source")), data.prompt);
+  return el("p.prompt", { "data-key": "prompt", tabIndex: 0 }, el("span", el("span.place", t(data.continued ? "prompt" : "alignment.source")), data.prompt));
 }
 
 VIEWS.candidates = {
@@ -55,14 +56,13 @@ VIEWS.compare = {
   section: "decoding",
   build(data) {
     const longest = largest(data.runs.map((run) => run.steps.length));
-    const shortName = (run) => [t(`strategy.${run.strategy}`), ...Object.entries(run.options).filter(([name]) => name !== "seed").map(([, value]) => value)].join(" ");
     return [
       note(t("compare.about")),
       promptLine(data),
       el("div.cards", data.runs.map((run, index) => runCard(run, index))),
       longest > 1 && curves({
         key: "compare", title: t("candidates.curve"), width: Math.min(room, 1000), low: 0, high: 1, format: (share) => percent(share, 0),
-        series: data.runs.map((run) => ({ name: shortName(run), values: run.steps.map((step) => step.probability) })), xs: range(longest, 1), xTitle: t("step"),
+        series: data.runs.map((run, index) => ({ name: runTitle(run, index), values: run.steps.map((step) => step.probability) })), xs: range(longest, 1), xTitle: t("step"),
       }),
     ];
   },
@@ -74,7 +74,7 @@ function runCard(run, index) {
   const spaced = run.steps.map((step, i) => (i ? whole(step.token) : whole(step.token).trimStart()));
   const typical = Math.exp(sum(run.steps.map((step) => Math.log(step.probability))) / (run.steps.length || 1));
   return el("article.card",
-    el("h3", t(`strategy.${run.strategy}`)),
+    el("h3", runTitle(run, index)),
     el("p.options", runOptions(run) || "\u00a0"),
     el("p.text", spaced.map((text, i) => (run.repeated.includes(i) ? el("mark", text) : text)), run.result.finish_reason === "length" && el("span.place", " …")),
     el("dl", el("dt", t("compare.repetition")), el("dd", bar(run.repetition, percent(run.repetition, 0), "warm")), el("dt", t("compare.typical")), el("dd", bar(typical, percent(typical, 0)))),

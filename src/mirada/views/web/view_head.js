@@ -90,7 +90,7 @@ function pairLines(pair, part, { titles = [t("query"), t("key")], room: width, .
       rows.forEach((_, i) => columns.forEach((_, j) => {
         const share = weight(i, j) / most;
         if (followed(i, j) !== front || !(share >= 0.015)) return;
-        const style = { stroke: front ? theme.mark : theme.accent, width: 1 + (front ? 4 : 1.5) * share, alpha: share ** (front ? 0.4 : 0.85) };
+        const style = { stroke: front ? theme.mark : theme.accent, width: 1 + (front ? 4 : 1.5) * share, alpha: share ** (front ? 0.3 : 1.05) };
         pen.line([[left, y(i, rows.length)], [right, y(j, columns.length)]], style);
       }));
     }

@@ -85,8 +85,9 @@ function mixFigure(maps, head, query, weights, listed) {
   const seen = range(end - first, first);
   const [apart, others] = [true, false].map((kept) => seen.filter((j) => (listed.includes(j) && (head.keys <= 8 || weights[j] >= 0.005)) === kept));
   const terms = apart.map((j) => ({ label: `${number(weights[j])} × v  ${quoted(maps.keys[j])}`, values: mixed([j]) }));
-  if (others.length) terms.push({ label: t("others", { n: others.length }), values: mixed(others) });
-  const [scale, total] = [signedScale(...terms.map((term) => term.values)), mixed(seen)];
-  const lines = [...terms, { label: `Σ  ${quoted(maps.queries[query])}`, values: total, gap: true, bold: true }];
-  return vectors({ key: "values", title: t("steps.mix"), room, lines: lines.map((line) => ({ ...line, scale })) });
+  const [scale, total] = [signedScale([0], ...terms.map((term) => term.values)), mixed(seen)];
+  const lines = terms.map((term) => ({ ...term, scale }));
+  if (others.length) lines.push({ label: t("others", { n: others.length }), values: mixed(others), scale: signedScale(total) });
+  lines.push({ label: `Σ  ${quoted(maps.queries[query])}`, values: total, scale: signedScale(total), gap: true, bold: true });
+  return vectors({ key: "values", title: t("steps.mix"), room, lines });
 }
