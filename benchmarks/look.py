@@ -67,14 +67,17 @@ def browse(name: str, page: Page, path: Path, switches: int) -> str:
         page.wait_for_function("(drawn) => document.querySelector(drawn) !== null", arg=DRAWN[name])
         page.wait_for_function(PAINTED)
 
-    def switch(number: int) -> None:
-        page.wait_for_function(f"(n) => (({SWITCH[name]})(n), ({PAINTED})())", arg=number)
+    def switch(number: int) -> float:
+        """On the page's own clock, from the user's action to the painted frame."""
+        work = f"({SWITCH[name]})(n); await ({PAINTED})();"
+        timed = f"async (n) => {{ const start = performance.now(); {work} return performance.now() - start; }}"
+        return page.wait_for_function(timed, arg=number).json_value()
 
     opening = seconds(show)
     if name == "Mirada":
         page.click("[data-key=tab-head]")
         page.wait_for_function(PAINTED)
-    times = [1000 * seconds(lambda number=number: switch(number)) for number in range(1, switches + 1)]
+    times = [switch(number) for number in range(1, switches + 1)]
     return f"opens in {opening:.2f} s, switches head in {statistics.median(times):.0f} ms (at most {max(times):.0f})"
 
 
