@@ -9,6 +9,7 @@ import numpy as np
 from mirada.decoding import BeamSearch, Feed, Loop, Options, Search
 from mirada.decoding.options import SAMPLING
 from mirada.decoding.rules import apply_rules
+from mirada.decoding.search import normalisers
 from mirada.decoding.shaping import shape
 from mirada.errors import InputError
 from mirada.inputs.pieces import readable
@@ -107,6 +108,10 @@ class Watcher:
     def cache_budget(self) -> int:
         return self._model.engine.cache_budget
 
+    @property
+    def threads(self) -> int:
+        return self._model.engine.threads
+
     def can_draft(self, tokens_left: int) -> bool:
         return False
 
@@ -114,7 +119,7 @@ class Watcher:
         logits, search = self._model.engine.step(feeds), self._search
         self._seen = [(branch.ids.copy(), row.copy()) for branch, row in zip(search.live, logits, strict=True)]
         if isinstance(search, BeamSearch):
-            weighed = search.candidates(logits.copy())
+            weighed = search.candidates(logits.copy(), normalisers(logits, self.threads))
             self._weighed = [((*self._new(parent.ids), token), score) for score, parent, token in weighed]
         return logits
 
