@@ -9,7 +9,7 @@ demo: .venv/installed
 		"Why is the sky blue? Answer in a few sentences."
 
 test: .venv/installed-for-tests
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
