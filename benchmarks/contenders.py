@@ -13,7 +13,9 @@ from benchmarks.rows import Row
 
 Settings = dict[str, Any]
 TUNED = CACHE / "tuned.json"
-HAS_BFLOAT16 = any(present and name.endswith("bf16") for name, present in get_host_cpu_features().items())
+FEATURES = {name for name, present in get_host_cpu_features().items() if present}
+HAS_BFLOAT16 = any(name.endswith("bf16") for name in FEATURES)
+SATURATES = "avx2" in FEATURES and not FEATURES & {"avx512vnni", "avxvnni"}  # ONNX Runtime's full 8 bits overflow there
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ def _llama_cpp(row: Row, float32: bool, threads: int) -> list[Settings]:
 def _onnxruntime(row: Row, float32: bool, threads: int) -> list[Settings]:
     if row.task not in ("embed", "classify"):
         return []
-    return _batched(_grid(weights=["float32" if float32 else "int8"]), row, threads)
+    return _batched(_grid(weights=["float32" if float32 else "int7" if SATURATES else "int8"]), row, threads)
 
 
 def _openvino(row: Row, float32: bool, threads: int) -> list[Settings]:

@@ -17,13 +17,15 @@ def convert(folder: Path, model: str) -> None:
     from benchmarks.engines.onnx_graphs import write_bert, write_vit
 
     (write_vit if config(model)["model_type"] == "vit" else write_bert)(folder / "float32.onnx", model)
-    quantize_dynamic(
-        folder / "float32.onnx",
-        folder / "int8.onnx",
-        op_types_to_quantize=["MatMul", "Attention"],
-        per_channel=True,
-        extra_options={"DefaultTensorType": TensorProto.FLOAT},
-    )
+    for weights in ("int8", "int7"):
+        quantize_dynamic(
+            folder / "float32.onnx",
+            folder / f"{weights}.onnx",
+            op_types_to_quantize=["MatMul", "Attention"],
+            per_channel=True,
+            reduce_range=weights == "int7",
+            extra_options={"DefaultTensorType": TensorProto.FLOAT},
+        )
 
 
 class Engine:
