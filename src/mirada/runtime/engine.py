@@ -181,17 +181,17 @@ class Engine:
 
     def step(self, feeds: list[Feed], draft: bool = False) -> np.ndarray:
         """Append each feed's tokens to its sequence, and return the wanted logits of all, in order."""
-        rows, unread = 0, {}
+        rows, unread = 0, dict[Source, None]()
         for state, tokens, _ in feeds:
             if state.length + len(tokens) > self.context:
                 raise InputError(f"A sequence is longer than the model's limit of {self.context:,} tokens")
-            if state.source and state.source.ids is not None:
+            if state.source and state.source.slots is NO_SLOTS:
                 unread[state.source] = None
             rows += len(tokens)
         for group in _groups(unread, lambda source: len(source.ids)) if unread else ():
             memory = self._remember([source.cached for source in group], [(source.ids,) for source in group])
             for source, slots in zip(group, memory.slots, strict=True):
-                source.ids, source.slots = None, slots
+                source.slots = slots
         if rows <= CHUNK_ROWS:
             return self._decode(feeds, draft)
         return np.concatenate([self._decode(chunk, draft) for chunk in _chunks(feeds)])

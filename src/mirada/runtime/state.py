@@ -11,9 +11,9 @@ from mirada.ops.cache import NO_SLOTS, CachedSequence
 class Source:
     """What an encoder has read. It never changes, so all the sequences that come from it hold the same one."""
 
-    ids: np.ndarray | None  # until the encoder has read them
+    ids: np.ndarray
     cached: CachedSequence
-    slots: np.ndarray = field(default_factory=lambda: NO_SLOTS)
+    slots: np.ndarray = field(default_factory=lambda: NO_SLOTS)  # until the encoder has read it
     users: int = 1
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from llvmlite import ir
@@ -23,7 +23,7 @@ def fields(integers: str, floats: str = "") -> np.dtype:
 def address(array: np.ndarray) -> int:
     """Several times quicker than `array.ctypes.data`, which matters between two decoding steps."""
     quick = array.size and array.flags.writeable
-    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if quick else array.ctypes.data
+    return ctypes.addressof(ctypes.c_char.from_buffer(cast(Any, array))) if quick else array.ctypes.data
 
 
 def call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
