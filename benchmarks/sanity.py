@@ -29,7 +29,7 @@ class Check:
             self.row = replace(row, prompt_tokens=16, new_tokens=6, options=greedy, decoding_only=False, chat=False)
             self.row = replace(self.row, count=6, one_at_a_time=row.count == 1)
         elif row.task == "summarize":
-            self.row = replace(row, count=4, prompt_tokens=64, new_tokens=10, options={"num_beams": 1})
+            self.row = replace(row, count=2, prompt_tokens=64, new_tokens=32, options={"num_beams": 1})
         else:
             self.row = replace(row, count=8)
         self.inputs = inputs.draw(self.row, seed=0)
