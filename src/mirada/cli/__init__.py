@@ -1,5 +1,6 @@
 """The command line: parse, call, print. Nothing here imports PyTorch until a command runs."""
 
+import gc
 import os
 import signal
 import sys
@@ -19,7 +20,9 @@ def main() -> NoReturn:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(encoding="utf-8")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that finished rows are kept then too
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    gc.freeze()  # the system takes the memory back faster than a last collection would
+    sys.exit(status)
 
 
 def run(arguments: list[str]) -> int:

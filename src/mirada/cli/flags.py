@@ -1,9 +1,10 @@
 """Flags that several commands share. A command takes a whole group as one parameter."""
 
+import gc
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
-from functools import wraps
+from functools import cache, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -31,12 +32,22 @@ class ModelFlags:
     revision: Annotated[str | None, flag(help="A branch, tag or commit on the Hub.")] = None
 
     def load(self, task: str) -> "Model":
-        from mirada.model import load
-
         if self.revision and not self.model:
             raise InputError("--revision needs --model")
         settings = {field.name: getattr(self, field.name) for field in fields(self)}
-        return load(settings.pop("model"), task=task, **settings)
+        return _loader()(settings.pop("model"), task=task, **settings)
+
+
+@cache
+def _loader() -> Callable[..., "Model"]:
+    """The imports make many objects that never die. Looking for garbage among them slows the start."""
+    gc.disable()
+    try:
+        from mirada.model import load
+    finally:
+        gc.freeze()
+        gc.enable()
+    return load
 
 
 @dataclass

@@ -31,7 +31,7 @@ def cache_folder() -> Path:
     """Named by all that the machine code depends on, since Numba itself notices edits to one file only."""
     digest = hashlib.sha256(f"{TRIPLE} {CPU} {FEATURES} {numba.__version__} {sys.version}".encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(source.read_bytes())
+        digest.update(source.read_bytes() + os.fsencode(f"{source} {source.stat().st_mtime}"))  # Numba's own keys too
     return Path(os.environ.get("MIRADA_CACHE") or user_cache_path("mirada")) / "kernels" / digest.hexdigest()[:16]
 
 
