@@ -1,9 +1,9 @@
 """A checkpoint: its settings, the network that they describe, and the way of its weights in and out."""
 
-import itertools
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,11 @@ from mirada.checkpoints.table import Entry, entries, name_pattern
 from mirada.checkpoints.tensors import TensorFiles, missing_weights, weight_files, write_tensors
 from mirada.errors import CheckpointError, InputError, first_line
 from mirada.storage import check_target, parse_settings, staged
+
+IsNew = Callable[[Entry, bool], bool]  # from an entry, and whether a tensor of its name is stored
+CLASSIFIERS = ("classifier", "classification_head.out_proj")
+OLD_HEADS = re.compile(r"pooler|cls\.predictions|lm_head")
+EMBEDDER_FILES = re.compile(r"modules\.json|sentence_|_Pooling/|_Dense/")
 
 
 class Checkpoint:
@@ -37,17 +42,41 @@ class Checkpoint:
         except OSError as error:
             raise CheckpointError(f"Can't read {error.filename or name}: {first_line(error)}") from None
 
-        read = reader_for(self.config)
+        reader_for(self.config)  # an unknown family is refused before its weights are opened
         self._tensors = TensorFiles(files)
+        self._build()
+
+    @classmethod
+    def untrained(cls, name: str, config: dict[str, Any], files: dict[str, bytes]) -> "Checkpoint":
+        """One that is not stored anywhere yet, so that all its parameters are new."""
+        self = cls.__new__(cls)
+        self.name, self.config, self.files, self._tensors = name, Config(config), files, TensorFiles([])
+        self._build(lambda entry, stored: True)
+        return self
+
+    def change_head(self, settings: dict[str, Any]) -> None:
+        """Keep the body, under the head that `settings` describe. What is stored of that is kept, but no classifier."""
+        outdated = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task")
+        self.config = Config({k: v for k, v in self.config.values.items() if k not in outdated} | settings)
+        self.files = {name: data for name, data in self.files.items() if not EMBEDDER_FILES.search(name)}
+        self._build(
+            lambda entry, stored: (
+                entry.paths[0].startswith("heads.") and (not stored or entry.name.startswith(CLASSIFIERS))
+            )
+        )
+        self._carried = {name: value for name, value in self._carried.items() if not OLD_HEADS.search(name)}
+
+    def _build(self, is_new: IsNew = lambda entry, stored: False) -> None:
         self.config.tensors = self._tensors
         try:
             with torch.device("meta"):
-                self.design = read(self.config)
+                self.design = reader_for(self.config)(self.config)
         except InputError as error:
             raise CheckpointError(f"config.json describes an impossible network. {error}") from None
         self.network = self.design.network
         _detach_from_meta(self.network)
-        self._sources = self._match()
+        self._new: list[Entry] = []
+        self._sources = self._match(is_new)
         self._entry_of = {parameter: entry for entry in self._sources for parameter in entry.parameters(self.network)}
         unused = self._tensors.shapes.keys() - self._sources.values()
         carried = (name for name in unused if any(part in name for part in self.design.carried))
@@ -72,6 +101,9 @@ class Checkpoint:
         for entry, name in self._sources.items():
             yield from entry.split(self.network, self._tensors.read(name).to(self._dtype(name)))
 
+    def stores(self, parameter: nn.Parameter) -> bool:
+        return parameter in self._entry_of
+
     def value(self, parameter: nn.Parameter) -> Tensor:
         """One parameter's stored value, read again."""
         entry = self._entry_of[parameter]
@@ -90,23 +122,25 @@ class Checkpoint:
             for name, data in {**self.files, "config.json": json.dumps(config, indent=2).encode()}.items():
                 (fresh / name).parent.mkdir(parents=True, exist_ok=True)
                 (fresh / name).write_bytes(data)
-            tensors = ((self._saved_name(entry), entry.join(self.network, values)) for entry in self._sources)
-            write_tensors(fresh, itertools.chain(tensors, self._carried.items()))
-            _move_into_place(fresh, folder.resolve())
+            write_tensors(fresh, self.tensors(values))
+            move_into_place(fresh, folder.resolve())
 
-    def _saved_name(self, entry: Entry) -> str:
-        """A model that came without a head is saved as it came, without the prefix."""
+    def tensors(self, values: Callable[[nn.Parameter], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """As they are saved. A model that came without a head has no prefix in its names, until it gets one."""
         prefix = self.design.prefix
-        return (
-            entry.name if any(n.startswith(prefix) for n in self._sources.values()) else entry.name.removeprefix(prefix)
-        )
+        bare = not any(name.startswith(prefix) for name in self._sources.values())
+        for entry in [*self._sources, *self._new]:
+            name = entry.name.removeprefix(prefix) if bare and not self._new else entry.name
+            yield name, entry.join(self.network, values)
+        for name, value in self._carried.items():
+            yield prefix + name if bare and self._new else name, value
 
     def _dtype(self, name: str) -> torch.dtype:
         dtype = self._tensors.dtypes[name]
         assert isinstance(dtype, torch.dtype)
         return torch.float32 if dtype == torch.float64 else dtype
 
-    def _match(self) -> dict[Entry, str]:
+    def _match(self, is_new: IsNew) -> dict[Entry, str]:
         """The stored tensor for each entry that is to be loaded."""
         prefix = self.design.prefix
         stored = {_plain_name(name, prefix): name for name in self._tensors.shapes}
@@ -117,6 +151,9 @@ class Checkpoint:
         sources = {}
         for group in aliases.values():
             present = {entry: stored.pop(key) for entry in group if (key := _plain_name(entry.name, prefix)) in stored}
+            if is_new(group[0], bool(present)):
+                self._new.append(group[0])
+                continue
             if not present:
                 raise CheckpointError(f"{self.name} lacks the tensor {group[0].name}, which its config.json calls for")
             for entry, name in present.items():
@@ -169,7 +206,8 @@ def _detach_from_meta(network: nn.Module) -> None:
             setattr(module, name, stand_ins[old])
 
 
-def _move_into_place(fresh: Path, folder: Path) -> None:
+def move_into_place(fresh: Path, folder: Path) -> None:
+    """Replace the model in `folder`, and leave its other files."""
     if not folder.exists():
         fresh.rename(folder)
         return

@@ -22,10 +22,13 @@ TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
 
 
 class Loaded:
-    def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
+    def __init__(self, checkpoint: Checkpoint, placement: Placement | None) -> None:
+        """With no placement there is no engine: training holds the weights, and prepares its input as tasks do."""
         self.checkpoint, self.name, self.context = checkpoint, checkpoint.name, checkpoint.design.context
         self.network: Any = checkpoint.network
         self.model_type: str = checkpoint.config.get("model_type")
+        if placement is None:
+            return
         if placement.device.type == "cpu":
             int8 = placement.precision == "int8"
             needed = (
@@ -104,7 +107,7 @@ class Loaded:
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise InputError(f"Expected text or a flat list of token ids, not {repr(ids)[:60]}")
         array = array.astype(np.int64, copy=False)
-        vocabulary = self.engine.vocabulary if target else self._input_vocabulary
+        vocabulary = len(self.network.decoder.embedding.tokens.weight) if target else self._input_vocabulary
         if len(array) and array.view(np.uint64).max() >= vocabulary:  # unsigned, so negative ones count too
             token = int(array[array.view(np.uint64).argmax()])
             piece = self.tokenizer.tokens([token])[0] if self.has_tokenizer and token > 0 else ""

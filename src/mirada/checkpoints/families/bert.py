@@ -83,7 +83,8 @@ def read_bert(config: Config) -> Design:
     width = tokens.weight.shape[1]
     embedding = nn.TokenEmbedding(tokens, nn.LearnedPositions(context, width), **_embedding_parts(config))
     heads = read_heads(config, tokens, "cls.predictions.bias", config.activation("hidden_act", "gelu"))
-    if config.stores("cls.seq_relationship.weight") and "sequence" not in heads:
+    both = config.stores("cls.seq_relationship.weight") or architecture(config, *HEADS) == "ForPreTraining"
+    if both and not heads.keys() & {"sequence", "tokens", "span"}:
         heads["next_sentence"] = _sequence_head(width, 2, "tanh", 0.0)
     table = BERT_TABLE | {"bert.pooler.dense": "heads.next_sentence.0"}
     if "sequence" in heads:

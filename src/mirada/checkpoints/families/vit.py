@@ -8,6 +8,9 @@ from mirada.checkpoints.families.bert import BLOCK, read_blocks, read_norm
 from mirada.checkpoints.families.design import Design, architecture
 from mirada.checkpoints.table import Stored, Table
 
+# Ours, since transformers has no such head: a linear layer that scores each patch. It loads the body alone.
+SEGMENTER, SEGMENTER_FORMAT = "ForPatchSegmentation", 1
+
 VIT_LAYER: Table = {
     "layernorm_before": BLOCK + "attention_norm",
     "layernorm_after": BLOCK + "feed_forward_norm",
@@ -52,7 +55,11 @@ def _read(
     width, patch, channels = config.size("hidden_size"), config.size("patch_size", 16), config.size("num_channels", 3)
     grid = config.size("image_size", 224, least=patch) // patch
     heads = {}
-    if architecture(config, "ForImageClassification") != "Model":
+    kind = architecture(config, "ForImageClassification", SEGMENTER)
+    if kind == SEGMENTER:
+        config.only(mirada_format=SEGMENTER_FORMAT)
+        heads["patches"] = nn.Head(nn.Linear(width, len(config.labels())))
+    elif kind != "Model":
         pooled = width if pooling == "first" else 2 * width
         heads["sequence"] = nn.Head(nn.Linear(pooled, len(config.labels())), pooling=pooling)
     layer = layer | {"attention.output.dense": BLOCK + "attention.output"}
@@ -64,7 +71,7 @@ def _read(
         prefix + "embeddings.position_embeddings": "encoder.embedding.positions",
         **{prefix + "encoder.layer.{}." + theirs: ours for theirs, ours in layer.items()},
         prefix + "layernorm": "encoder.norm",
-        "classifier": "heads.sequence.0",
+        "classifier": "heads.patches.0" if kind == SEGMENTER else "heads.sequence.0",
     }
     network = nn.Encoder(nn.Stack(nn.PatchEmbedding(width, patch, grid, channels), blocks, norm), heads)
     return Design(network, table, prefix, 1 + grid * grid, carried=("pooler", "mask_token"))
