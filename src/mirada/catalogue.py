@@ -40,9 +40,19 @@ FOR_PICTURES = {
     "similarity": "facebook/dinov2-small",
     "detect": "facebook/detr-resnet-50",
 }
+# What fine-tuning starts from: for English, for other languages, and for what is not text.
+ENCODERS = {"en": "distilbert/distilbert-base-uncased", None: "google-bert/bert-base-multilingual-cased"}
+TO_FINE_TUNE: dict[str, dict[str | None, str]] = {
+    "classify": {**ENCODERS, PROTEIN: ESM},
+    "entities": ENCODERS,
+    "answer": ENCODERS,
+    "chat": {"en": "HuggingFaceTB/SmolLM2-135M-Instruct", None: "Qwen/Qwen2.5-0.5B-Instruct"},
+    "summarize": {"en": "google-t5/t5-small", "es": "ELiRF/NASES", "ca": "ELiRF/NASCA", None: "google/mt5-small"},
+}
+PICTURES_TO_FINE_TUNE = "facebook/dinov2-small"
 T5, T5_TARGETS = "google-t5/t5-small", ("de", "fr", "ro")
 
-TASKS = [*FOR_TEXT, "translate", "detect"]
+TASKS = [*FOR_TEXT, "translate", "detect", "segment"]
 # Vectors from two models can't be compared, so unless a language is given, one model serves them all.
 ONE_SPACE = ("embed", "similarity")
 _KIN = [{"classify", "zero_shot"}, set(ONE_SPACE), {"generate", "perplexity"}]
@@ -65,6 +75,8 @@ def is_protein(text: str) -> bool:
 
 
 def default_model(task: str, language: str | None, target: str | None = None, pictures: bool = False) -> str:
+    if task == "segment":
+        raise InputError("There is no default model for segment; make one with `mirada train segment`, and name it")
     if pictures and task not in FOR_PICTURES:
         raise InputError("Your own labels work only on text; a picture model gives the labels that it was trained on")
     if task == "detect" or pictures:
@@ -82,6 +94,8 @@ def default_model(task: str, language: str | None, target: str | None = None, pi
 
 
 def example_model(task: str, pictures: bool) -> str:
+    if task == "segment":
+        return "a model made by `mirada train segment`"
     return default_model(task, "es" if task == "translate" else "en", "en", pictures and task in FOR_PICTURES)
 
 

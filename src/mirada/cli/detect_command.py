@@ -5,14 +5,11 @@ from typing import Annotated, Any
 
 from typer import Argument
 
+from mirada.cli.drawing import Drawings
 from mirada.cli.flags import InputFlags, ModelFlags, OutputFlags, flag
 from mirada.cli.output import aligned
 from mirada.cli.reading_commands import prepared
 from mirada.cli.rows import Task, run_task, text_column
-from mirada.errors import InputError
-from mirada.storage import check_target, new_file
-
-PICTURE_ENDINGS = (".png", ".jpg", ".jpeg", ".webp")
 
 
 def detect(
@@ -24,28 +21,14 @@ def detect(
     draw: Annotated[Path | None, flag(help="Draw the boxes, in this picture file or, for many, this folder.")] = None,
 ) -> None:
     """Find the objects in a picture."""
-    if output.out and output.out.suffix.lower() in PICTURE_ENDINGS:
-        draw, output.out = output.out, None
-    one_file = draw is not None and draw.suffix.lower() in PICTURE_ENDINGS
-    if one_file and image is None and not (inputs.input and inputs.input.suffix.lower() in PICTURE_ENDINGS):
-        raise InputError("For several pictures, --draw takes a folder")
-    if draw:
-        check_target(draw, output.overwrite)
-    taken: set[Path] = set()
-
-    def target(source: Path) -> Path:
-        assert draw
-        names = (draw / f"{source.stem}{f'-{n}' if n > 1 else ''}.png" for n in range(1, len(taken) + 2))
-        taken.add(name := draw if one_file else next(name for name in names if name not in taken))
-        return name
+    drawings = Drawings(draw, image, inputs, output)
 
     def call(loaded: Any, images: list[Any]) -> Any:
         from mirada.views.boxes import draw_boxes
 
         found = loaded.detect(images, threshold)
-        for source, boxes in zip(images, found, strict=True) if draw else ():
-            with new_file(target(Path(source)), output.overwrite) as path:
-                draw_boxes(source, boxes).save(path)
+        for source, boxes in zip(images, found, strict=True) if drawings else ():
+            drawings.save(source, draw_boxes(source, boxes))
         return found
 
     def cells(boxes: Any) -> list[Any]:

@@ -20,17 +20,17 @@ from mirada.tables import Row, write_table
 OPTION_TASKS = {
     "labels": ("classify",),
     "hypothesis": ("classify",),
-    "truncate": ("classify", "similarity"),
+    "truncate": ("classify", "similarity", "summarize"),
     "source": ("translate",),
     "target": ("translate",),
-    "num_beams": ("translate", "answer"),
-    "max_new_tokens": ("translate", "answer"),
+    "num_beams": ("translate", "summarize", "answer"),
+    "max_new_tokens": ("translate", "summarize", "answer"),
 }
 
 
 @dataclass
 class DataFlags:
-    reference: Annotated[Path | None, flag(help="The right translations, line by line.")] = None
+    reference: Annotated[Path | None, flag(help="The right translations or summaries, line by line.")] = None
     column: Annotated[str | None, flag(help="The name or number of the column with the text or context.")] = None
     second_column: Annotated[
         str | None, flag("--second-column", "--question-column", help="That with the second text or the question.")
@@ -40,6 +40,10 @@ class DataFlags:
     encoding: Annotated[str | None, flag(help="The data's encoding.  [default: utf-8]")] = None
     sheet: Annotated[str | None, flag(help="The sheet of a workbook.")] = None
     no_header: Annotated[bool, flag("--no-header", help="The table's first row is data.")] = False
+
+    def layout(self) -> dict[str, Any]:
+        settings = dict(vars(self))
+        return {"header": not settings.pop("no_header"), **settings}
 
 
 @dataclass
@@ -65,7 +69,9 @@ def evaluate(
     model: ModelFlags,
     data_flags: DataFlags,
     task_flags: TaskFlags,
-    task: Annotated[str, Argument(help="classify, entities, answer, similarity, translate or perplexity.")],
+    task: Annotated[
+        str, Argument(help="classify, entities, answer, similarity, translate, summarize, segment or perplexity.")
+    ],
     data: Annotated[Path | None, Argument(help="A labelled file, or a folder of classes.", show_default=False)] = None,
     input: Annotated[Path | None, flag("--input", "-i", help="The same as DATA.")] = None,
     limit: Annotated[int | None, flag(help="Use only the first examples.")] = None,
@@ -79,9 +85,7 @@ def evaluate(
 
     if (path := data or input) is None or (data and input):
         raise InputError("Give the labelled data once: as the second argument, or with --input")
-    settings = dict(vars(data_flags))
-    layout = evaluation.Layout(header=not settings.pop("no_header"), **settings)
-    examples = evaluation.read_examples(task, path, layout, limit)
+    examples = evaluation.read_examples(task, path, evaluation.Layout(**data_flags.layout()), limit)
     options, renames = task_flags.options(task), parse_renames(rename or [])
 
     with _reporter(output) as report:
@@ -106,7 +110,11 @@ def _reporter(output: OutputFlags) -> Iterator[Callable[[dict[str, Any]], None]]
         if output.json or (output.out and output.out.suffix.lower() == ".json"):
             yield lambda scores: show_json(scores, out)
         else:
-            yield lambda scores: show(aligned([[k, _readable(v)] for k, v in _flat(scores).items()]) + "\n", out)
+            yield lambda scores: show(readable_scores(scores), out)
+
+
+def readable_scores(scores: dict[str, Any]) -> str:
+    return aligned([[name, _readable(name, value)] for name, value in _flat(scores).items()]) + "\n"
 
 
 def _write_row(cells: dict[str, Any], output: OutputFlags) -> None:
@@ -119,8 +127,10 @@ def _flat(scores: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in scores.items() if key != "f1_by_label"} | by_label
 
 
-def _readable(value: Any) -> str:
-    return f"{value:.2f}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else str(value)
+def _readable(name: str, value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.{4 if name.endswith('loss') else 2}f}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
 
 
 @contextmanager

@@ -15,6 +15,12 @@ class Span(NamedTuple):
     label: str
 
 
+class Quote(str):
+    """An answer, with the place in its context that the file gives for it."""
+
+    start: int | None = None
+
+
 class Example(NamedTuple):
     place: str  # for messages, as in "dev.tsv, line 7"
     input: Any  # a text, a pair of texts, a picture's path, or a sentence's words

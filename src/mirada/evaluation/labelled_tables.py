@@ -7,10 +7,12 @@ from typing import Any
 
 from mirada.errors import InputError
 from mirada.evaluation.examples import Example, Layout
+from mirada.inputs.languages import NAMES, OTHER_NAMES
 from mirada.tables import Column, Row, Table, read_table
 from mirada.tables.cells import as_input, is_blank, is_number
 from mirada.tables.columns import find_name
 from mirada.tables.formats import input_format
+from mirada.tables.rows import tell
 
 TEXT = ("text", "texto", "sentence", "frase", "review", "comment", "comentario", "comentari", "sequence")
 FIRST = ("sentence1", "text1", "premise", "question1", "sentence_a")
@@ -32,6 +34,11 @@ ROLES: dict[str, tuple[Role, Role | None, Role | None]] = {
         ("answer", ("answers", "answer", "respuesta", "resposta")),
     ),
     "translate": (("source", ("source", "src", *TEXT)), None, ("reference", ("reference", "target", "translation"))),
+    "summarize": (
+        ("text", ("document", "article", "dialogue", "source", *TEXT)),
+        None,
+        ("summary", ("summary", "resumen", "resum", "highlights", "abstract", "target", "reference", "title")),
+    ),
     "perplexity": (("text", TEXT), None, None),
 }
 FLAGS = ("--column", "--second-column", "--label-column")
@@ -39,10 +46,12 @@ FLAGS = ("--column", "--second-column", "--label-column")
 
 def read_labelled(task: str, path: Path, layout: Layout) -> Iterator[Example]:
     """The gold value is the cell as the file has it."""
-    choices = (layout.column, layout.second_column, layout.label_column)
+    choices: tuple[str | None, ...] = (layout.column, layout.second_column, layout.label_column)
     roles = list(ROLES[task])
     first_row = _first_row(path, layout)
     header = layout.header and not (task in ("classify", "similarity") and _is_data(first_row))
+    if task == "translate" and header and not any(choices) and (found := _parallel_columns(path, first_row)):
+        choices, header = found
     optional_pair = task == "classify" and layout.second_column is None and (header or len(first_row) != 3)
     if optional_pair:
         roles[1] = None
@@ -86,6 +95,22 @@ def _first_row(path: Path, layout: Layout) -> list[Any]:
     with _opened(path, layout, [], header=False) as table:
         rows = ([cell for cell in row.cells.values() if not is_blank(cell)] for row in table)
         return next(filter(None, rows), [])
+
+
+def _parallel_columns(path: Path, cells: list[Any]) -> tuple[tuple[str | None, ...], bool] | None:
+    """Tables of translations often have languages for a header, or none. Gives the columns, and if there is one."""
+    texts = [as_input(cell) for cell in cells]
+    if any(find_name(text, role[1]) for text in texts for role in ROLES["translate"] if role):
+        return None
+    spoken = [text for text in texts if find_name(text, [*NAMES, *NAMES.values(), *OTHER_NAMES])]
+    sentences = any(" " in text or text.endswith((".", "!", "?")) for text in texts[:2])
+    if len(spoken) != 2 and len(texts) in (2, 3) and sentences and not is_number(cells[0]):
+        tell(f"{path} seems to have no header, so its second column is taken as the translation of its first.")
+        return (None, None, None), False
+    if len(names := spoken if len(spoken) == 2 else texts) != 2:
+        return None
+    tell(f"{path}: the column {names[1]!r} is taken as the translation of {names[0]!r}.")
+    return (names[0], None, names[1]), True
 
 
 def _is_data(cells: list[Any]) -> bool:

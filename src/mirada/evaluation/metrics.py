@@ -5,6 +5,7 @@ import re
 import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from mirada.errors import InputError
@@ -70,10 +71,42 @@ def translation(gold: Sequence[str], predicted: Sequence[str], language: str | N
     }
 
 
+def rouge(gold: Sequence[str], predicted: Sequence[str]) -> dict[str, float]:
+    """The mean F1 of shared words, word pairs and the longest common subsequence (Lin 2004), in any alphabet."""
+    totals = dict.fromkeys(("rouge1", "rouge2", "rougeL"), 0.0)
+    for texts in zip(gold, predicted, strict=True):
+        wanted, found = (re.findall(r"\w+", text.lower()) for text in texts)
+        for name, grams in (("rouge1", list), ("rouge2", pairwise)):
+            theirs, ours = Counter(grams(wanted)), Counter(grams(found))
+            totals[name] += _percent(2 * (theirs & ours).total(), theirs.total() + ours.total())
+        totals["rougeL"] += _percent(2 * _longest_common(wanted, found), len(wanted) + len(found))
+    return {name: total / len(gold) for name, total in totals.items()}
+
+
+def segmentation(confusion: Any) -> dict[str, float]:
+    """From counts of pixels [right label, predicted label]. The mean is over the labels that occur on either side."""
+    right = confusion.diagonal()
+    either = confusion.sum(0) + confusion.sum(1) - right
+    return {
+        "mean_iou": _percent(float((right / either.clip(1)).sum()), int((either > 0).sum())),
+        "pixel_accuracy": _percent(int(right.sum()), int(confusion.sum())),
+    }
+
+
 def pooled_perplexity(perplexities: Sequence[float], tokens: Sequence[int]) -> dict[str, float]:
     """Of several texts together, so that each scored token counts the same."""
     loss = sum(math.log(perplexity) * count for perplexity, count in zip(perplexities, tokens, strict=True))
     return {"perplexity": math.exp(loss / sum(tokens)), "tokens": sum(tokens)}
+
+
+def _longest_common(first: list[str], second: list[str]) -> int:
+    above = [0] * (len(second) + 1)
+    for word in first:
+        row = [0]
+        for at, other in enumerate(second):
+            row.append(above[at] + 1 if word == other else max(above[at + 1], row[at]))
+        above = row
+    return above[-1]
 
 
 def _answer_words(text: str) -> list[str]:

@@ -4,12 +4,14 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from mirada.errors import InputError
 from mirada.evaluation.conll import read_conll
 from mirada.evaluation.examples import Example, Layout
 from mirada.evaluation.labelled_tables import read_labelled
+from mirada.evaluation.masks import read_masks
 from mirada.evaluation.squad import answers_in, read_squad, squad_document
 from mirada.tables import Column, read_table
 from mirada.tables.cells import as_input
@@ -25,12 +27,12 @@ def read_examples(
         raise InputError(f"Can't evaluate {task!r}; choose from {', '.join(READERS)}")
     if limit is not None and (not isinstance(limit, int) or limit < 1):
         raise InputError(f"limit must be a whole number, 1 or more, not {limit!r}")
-    if layout.reference is not None and task != "translate":
-        raise InputError(f"--reference is for translate, not {task}")
+    if layout.reference is not None and task not in ("translate", "summarize"):
+        raise InputError(f"--reference is for translate and summarize, not {task}")
     if not path.exists():
         raise InputError(f"Can't read {path}: there is no such file or folder")
-    if path.is_dir() and task != "classify":
-        raise InputError(f"{path} is a folder; to evaluate {task}, give a file")
+    if path.is_dir() and task not in ("classify", "segment"):
+        raise InputError(f"{path} is a folder; for {task}, give a file")
     if task == "perplexity" and input_format(path, layout.format) == "text":
         text = "\n".join(_lines(path, layout, strip=False)[:limit]).strip("\n")
         examples = [Example(str(path), text, None)] if text.strip() else []
@@ -86,11 +88,12 @@ def _questions(path: Path, layout: Layout) -> Iterator[Example]:
         yield Example(example.place, example.input[::-1], answers)
 
 
-def _translations(path: Path, layout: Layout) -> Iterator[Example]:
+def _rewritings(task: str, path: Path, layout: Layout) -> Iterator[Example]:
     if layout.reference is None:
         if input_format(path, layout.format) == "text":
-            raise InputError(f"Give the right translations of {path}, line by line, with --reference")
-        yield from (each._replace(gold=as_input(each.gold)) for each in read_labelled("translate", path, layout))
+            results = "translations" if task == "translate" else "summaries"
+            raise InputError(f"Give the right {results} of {path}, line by line, with --reference")
+        yield from (each._replace(gold=as_input(each.gold)) for each in read_labelled(task, path, layout))
         return
     if input_format(path, layout.format) != "text":
         raise InputError(f"--reference goes with plain text; for the table {path}, use --label-column")
@@ -119,7 +122,9 @@ READERS: dict[str, Callable[[Path, Layout], Iterator[Example]]] = {
     "entities": read_conll,
     "answer": _questions,
     "similarity": _scored_pairs,
-    "translate": _translations,
+    "translate": partial(_rewritings, "translate"),
+    "summarize": partial(_rewritings, "summarize"),
+    "segment": lambda path, layout: read_masks(path),
     "perplexity": lambda path, layout: read_labelled("perplexity", path, layout),
 }
 TASKS = tuple(READERS)

@@ -142,6 +142,24 @@ def _translate(run: _Run) -> dict[str, Any]:
     return metrics.translation(run.gold, [each.text for each in found], target and languages.code(target))
 
 
+def _summarize(run: _Run) -> dict[str, Any]:
+    return metrics.rouge(run.gold, [each.text for each in run.predict(lambda x: run.model.summarize(x, **run.options))])
+
+
+def _segment(run: _Run) -> dict[str, Any]:
+    """A picture at a time, since a label for each pixel of all of them could fill the memory."""
+    import numpy as np
+
+    labels = run.labels(run.model.segment)
+    names = list(dict.fromkeys([*labels, *(name for mask in run.gold for name in mask.classes.values())]))
+    confusion = np.zeros(len(names) ** 2, np.int64)
+    for example in run.examples:
+        gold, (found,) = example.gold.pixels(names), _blaming_the_example(run.model.segment, [example])
+        confusion += np.bincount((gold * len(names) + found)[gold >= 0], minlength=len(confusion))
+        run.progress(1)
+    return metrics.segmentation(confusion.reshape(len(names), -1))
+
+
 def _perplexity(run: _Run) -> dict[str, Any]:
     found = run.predict(lambda texts: run.model.perplexity(texts, **run.options))
     return metrics.pooled_perplexity(found, [len(run.model.tokenizer.encode(each.input)) - 1 for each in run.examples])
@@ -157,5 +175,7 @@ SCORERS: dict[str, Callable[[_Run], dict[str, Any]]] = {
     "answer": _answer,
     "similarity": _similarity,
     "translate": _translate,
+    "summarize": _summarize,
+    "segment": _segment,
     "perplexity": _perplexity,
 }

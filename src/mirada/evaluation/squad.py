@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mirada.errors import InputError, first_line
-from mirada.evaluation.examples import Example
+from mirada.evaluation.examples import Example, Quote
 from mirada.tables.cells import as_input
 from mirada.tables.rows import tell
 from mirada.tables.source import open_source
@@ -37,7 +37,7 @@ def read_squad(path: Path, document: dict[str, Any]) -> Iterator[Example]:
             context = _text(paragraph, "context", in_paragraph)
             for place, asked in _items(paragraph, "qas", f"{in_paragraph}."):
                 question = _text(asked, "question", place)
-                answers = [_text(answer, "text", at) for at, answer in _items(asked, "answers", f"{place}.")]
+                answers = [_quote(_text(each, "text", at), each) for at, each in _items(asked, "answers", f"{place}.")]
                 if answers:
                     yield Example(place, (question, context), answers)
                 elif asked.get("is_impossible"):
@@ -56,10 +56,17 @@ def answers_in(cell: Any) -> list[str]:
         except (ValueError, RecursionError):
             return [as_input(cell)]
     if isinstance(cell, dict):
-        return answers_in(cell.get("text"))
+        return [_quote(text, cell, number) for number, text in enumerate(answers_in(cell.get("text")))]
     if isinstance(cell, list):
         return [answer for each in cell for answer in answers_in(each)]
     return [text] if (text := as_input(cell)) else []
+
+
+def _quote(text: str, answer: dict[str, Any], number: int = 0) -> Quote:
+    quote, start = Quote(text), answer.get("answer_start")
+    start = start[number] if isinstance(start, list) and number < len(start) else start
+    quote.start = start if type(start) is int else None
+    return quote
 
 
 def _items(parent: Any, key: str, prefix: str) -> Iterator[tuple[str, Any]]:

@@ -46,6 +46,7 @@ ABILITIES: dict[str, Callable[[Loaded], bool]] = {
     "embed": _embeds,
     "similarity": _embeds,
     "detect": lambda model: "objects" in model.heads,
+    "segment": lambda model: "patches" in model.heads,
 }
 
 

@@ -24,7 +24,7 @@ def describe(model: Loaded) -> dict[str, Any]:
     }
     if not model.sees_images:
         facts |= {"context": model.context, "vocabulary": len(model.embedding.tokens.weight)}
-    if model.heads.keys() & {"sequence", "tokens", "objects"}:
+    if model.heads.keys() & {"sequence", "tokens", "patches", "objects"}:
         facts["labels"] = model.labels
     return facts | {
         "stored_as": str(model.checkpoint.dtype).removeprefix("torch."),

@@ -16,7 +16,7 @@ THREE_LETTERS = {"en": "eng", "es": "spa", "ca": "cat", "fr": "fra", "de": "deu"
 
 def translate(model: Loaded, texts: list[Any], source: Any, target: Any, asked: Mapping[str, Any]) -> list[Generation]:
     source, target = (None if language is None else languages.code(language) for language in (source, target))
-    source, prefix, defaults = _instruction(model, source, target)
+    source, prefix, defaults = instruction(model, source, target)
     most = min(LONGEST_SENTENCE, rewrite.room(model, prefix))
     spans = [_worded_sentences(model, text, most, source or "en") for text in texts]
     prompts = [prefix + text[start:end] for text, some in zip(texts, spans, strict=True) for start, end in some]
@@ -40,7 +40,7 @@ def known_pairs(model: Loaded) -> dict[tuple[str, str], dict[str, Any]]:
     return {(match[1], match[2]): settings for match, settings in matches if match}
 
 
-def _instruction(model: Loaded, source: str | None, target: str | None) -> tuple[str | None, str, dict[str, Any]]:
+def instruction(model: Loaded, source: str | None, target: str | None) -> tuple[str | None, str, dict[str, Any]]:
     """The source language as far as it is known, what goes before each sentence, and the decoding defaults."""
     if not model.has_source:
         if target is None:
