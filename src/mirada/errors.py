@@ -17,6 +17,10 @@ class ResourceError(MiradaError):
     """The machine lacks the memory or the device for the job."""
 
 
+class TrainingError(MiradaError):
+    """A run can't go on, because its numbers are no longer finite."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's reason, short enough to quote in ours."""
     reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error)

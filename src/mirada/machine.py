@@ -1,7 +1,11 @@
 """How many processors and how much memory this process may really use."""
 
+import ctypes
 import math
 import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -9,6 +13,7 @@ import psutil
 from mirada.errors import ResourceError
 
 CGROUP = Path("/sys/fs/cgroup")
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 
 
 def usable_cores() -> int:
@@ -35,6 +40,23 @@ def require_memory(needed: int, what: str, advice: str) -> None:
     """Refuse in words, before the operating system refuses by killing the process."""
     if needed > (free := free_memory()):
         raise ResourceError(f"{what} needs {size(needed)} of memory, and {size(free)} is free; {advice}")
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """glibc hands large blocks back to the system when they are freed, so a loop would pay for new pages each turn."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:  # to the values that glibc's own adjustment ends at, since setting any turns that off
+        for setting, value in ((M_MMAP_MAX, 65_536), (M_MMAP_THRESHOLD, 2**25), (M_TRIM_THRESHOLD, 2**26)):
+            libc.mallopt(setting, value)
+        libc.malloc_trim(0)
 
 
 def size(count: int) -> str:

@@ -71,7 +71,9 @@ class ScoreBias:
     def between(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
         """[..., query], [..., key] -> [..., head, query, key]"""
         columns = self.origin + key_positions[..., None, :] - self.relative * query_positions[..., :, None]
-        return on_device(self.table, columns.device)[:, columns.clamp(0, self.table.shape[1] - 1)].movedim(0, -3)
+        table, columns = on_device(self.table, columns.device), columns.clamp(0, self.table.shape[1] - 1)
+        # Not table[:, columns], whose gradient is summed in an order that depends on the threads' timing.
+        return table.index_select(1, columns.flatten()).unflatten(1, columns.shape).movedim(0, -3)
 
 
 class Ops(Protocol):

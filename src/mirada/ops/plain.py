@@ -55,7 +55,12 @@ class PlainOps:
         times: Tensor | None = None,
         plus: Tensor | None = None,
     ) -> Tensor:
-        y = F.linear(x.to(weight.dtype), weight, bias)
+        return self.finish(F.linear(x.to(weight.dtype), weight, bias), activation, dropout, times, plus)
+
+    def finish(
+        self, y: Tensor, activation: str | None, dropout: float, times: Tensor | None, plus: Tensor | None
+    ) -> Tensor:
+        """What `linear` does after its product."""
         y = self.dropout(ACTIVATIONS[activation](y) if activation else y, dropout)
         y = y if times is None else y * times
         return y if plus is None else y + plus

@@ -1,0 +1,151 @@
+"""A network in training: its weights in place, and the gradient of a step, over any number of parts and processes."""
+
+import math
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mirada.machine import require_memory
+from mirada.nn import Block, Linear
+from mirada.training.cluster import Cluster, whole
+from mirada.training.initial import Role, roles
+from mirada.training.lora import Adapted, adapt
+from mirada.training.objectives.base import Objective, Sample
+from mirada.training.optimiser import Optimiser
+from mirada.training.plan import Plan
+
+PART_TOKENS = {"cpu": 4096}  # a step with more is worked through in parts, which bounds the activations' memory
+GPU_PART_TOKENS = 16_384
+
+
+class Loss(nn.Module):
+    """DDP and FSDP2 need all of a step to happen inside one `forward`."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        self.network, self._loss = objective.model.network, objective.loss
+
+    def forward(self, samples: Any) -> Tensor:
+        return self._loss(samples())  # they come in a function, or the wrappers would search them for tensors
+
+
+class Learner:
+    def __init__(self, objective: Objective, plan: Plan, cluster: Cluster) -> None:
+        self._objective, self._plan, self._cluster = objective, plan, cluster
+        self._settings, self._checkpoint = objective.settings, objective.model.checkpoint
+        self.network: nn.Module = objective.model.network
+        self._loss = Loss(objective)
+        self._arrange()
+        kinds = roles(self.network)
+        learning = {name: each for name, each in self.network.named_parameters() if each.requires_grad}
+        rules = {name: plan.rule(kinds[name], not self._checkpoint.stores(each)) for name, each in learning.items()}
+        self.size = sum(each.numel() for each in self.network.parameters())
+        self.learning_size = sum(each.numel() for each in learning.values())
+        if cluster.device.type == "cpu":
+            needed = (4 * self.size + 12 * self.learning_size) // (cluster.size if cluster.sharded else 1)
+            require_memory(needed, "Training this model", "choose a smaller one, or fine-tune with --lora")
+        self._fill(kinds)
+        self.optimiser = Optimiser({name: self.network.get_parameter(name) for name in learning}, rules, cluster)
+        self._together: Any = cluster.replicated(self._loss)
+
+    def gradient(self, step: int) -> float:
+        """Leaves the step's gradient in the parameters, and returns this process's share of its loss."""
+        epoch, examples = self._plan.batch_at(step)
+        parts, totals = self._parts(self._objective.train.draw, examples, epoch)
+        self._loss.train().zero_grad()
+        loss = torch.zeros((), device=self._cluster.device)
+        for number, (samples, weight) in enumerate(parts, 1):
+            self._seed(step, number)
+            postponed = number < len(parts) and self._together is not self._loss
+            with self._together.no_sync() if postponed else nullcontext():
+                # Dividing by the targets of the whole step makes each count the same, however the step is split.
+                share = (self._sums(self._together, samples) / totals.clamp(min=1)).sum() * weight
+                (share * self._cluster.size).backward()  # the processes' gradients are averaged, not added
+            loss += share.detach()
+        return float(loss)
+
+    @torch.no_grad()
+    def validation_losses(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each batch, the summed terms of the loss and their targets, over all processes."""
+        data = self._objective.valid
+        assert data
+        self._loss.eval()
+        batch = max(self._cluster.size, round(self._cluster.size * 2048 * data.count / data.tokens))
+        for start in range(0, data.count, batch):
+            parts, totals = self._parts(data.draw, np.arange(start, min(data.count, start + batch)), 0)
+            sums = torch.stack([self._sums(self._loss, samples) * weight for samples, weight in parts]).sum(0)
+            yield torch.tensor([sum(each) for each in self._cluster.gather(sums.tolist())]), totals.cpu()
+
+    def export(self, folder: Path) -> None:
+        """An ordinary Hugging Face folder, with any LoRA merged in. Every process has to call this."""
+        adapted = {layer.weight: layer for layer in self.network.modules() if isinstance(layer, Adapted)}
+
+        def value(parameter: nn.Parameter) -> Tensor:
+            return (adapted[parameter].merged() if parameter in adapted else whole(parameter)).float().cpu()
+
+        if self._cluster.first:
+            self._checkpoint.save(folder, value, torch.float32, overwrite=True)
+        elif self._cluster.sharded:
+            for _ in self._checkpoint.tensors(value):  # hands its rows to the first process
+                pass
+
+    def _arrange(self) -> None:
+        for name, head in self._objective.model.heads.items():
+            head.requires_grad_(name in self._objective.heads)  # one that gets no gradient would make DDP wait
+        if self._settings.lora_rank:
+            adapt(self.network, self._settings.lora_rank)
+        dropout = self._settings.recipe.dropout
+        for name, module in self.network.named_modules():
+            ends_sublayer = isinstance(module, Linear) and name.endswith((".output", ".down"))
+            if dropout is not None and (ends_sublayer or getattr(module, "dropout", 0)):
+                module.dropout = dropout
+            if dropout == 0 and hasattr(module, "weight_dropout"):
+                module.weight_dropout = dropout
+            if isinstance(module, Block) and self._settings.hardware.activation_checkpointing:
+                from torch.utils.checkpoint import checkpoint
+
+                module.forward = partial(checkpoint, module.forward, use_reentrant=False)  # type: ignore[method-assign]
+
+    def _fill(self, kinds: dict[str, Role]) -> None:
+        """A block is sharded as soon as it is filled, so no process ever holds the whole of a sharded model."""
+        waiting = {parameter: name for name, parameter in self.network.named_parameters()}
+        for unit in [*(module for module in self.network.modules() if isinstance(module, Block)), self._loss]:
+            for parameter in unit.parameters():
+                if name := waiting.pop(parameter, None):
+                    stored = self._checkpoint.stores(parameter)
+                    new = partial(kinds[name].drawn, name, parameter.shape, self._settings.seed)
+                    value = self._checkpoint.value(parameter) if stored else new()
+                    parameter.data = torch.empty(value.shape, device=self._cluster.device).copy_(value)
+            self._cluster.shard(unit)
+        for buffer in self.network.buffers():
+            buffer.data = buffer.data.to(self._cluster.device)
+
+    def _parts(self, draw: Any, examples: np.ndarray, epoch: int) -> tuple[list[tuple[list[Sample], float]], Tensor]:
+        """This process's samples in parts, and how many targets each term of the loss has in all processes.
+
+        Every process must run as many parts, so one that has too few samples runs another's at a weight of 0.
+        """
+        cluster = self._cluster
+        samples = [draw(index, epoch) for index in examples[cluster.rank :: cluster.size].tolist()]
+        most = PART_TOKENS.get(cluster.device.type, GPU_PART_TOKENS)
+        needed = self._settings.hardware.accumulate or math.ceil(sum(sample.tokens for sample in samples) / most)
+        counts, *targets = cluster.gather([min(needed, len(samples)), *self._objective.targets(samples)])
+        parts = [samples[start :: int(max(counts))] for start in range(int(max(counts)))]
+        weighted = [(part, 1.0) if part else ([draw(int(examples[0]), epoch)], 0.0) for part in parts]
+        return weighted, torch.tensor([float(sum(each)) for each in targets], device=cluster.device)
+
+    def _sums(self, loss: nn.Module, samples: list[Sample]) -> Tensor:
+        narrow = self._settings.hardware.precision == "bfloat16"
+        with torch.autocast(self._cluster.device.type, torch.bfloat16) if narrow else nullcontext():
+            return loss(lambda: samples)
+
+    def _seed(self, step: int, part: int) -> None:
+        """Dropout follows from the step's number, so a checkpoint needs no generator's state."""
+        seed = np.random.SeedSequence([self._settings.seed, step, part, self._cluster.rank]).generate_state(1)[0]
+        (torch.default_generator if self._cluster.device.type == "cpu" else torch).manual_seed(int(seed))

@@ -1,0 +1,195 @@
+"""What every objective has: a model to start from, samples, a loss, and a way to compare two models."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mirada import nn
+from mirada.checkpoints import Checkpoint
+from mirada.errors import InputError
+from mirada.ops.unpadded import Sequences, UnpaddedOps
+from mirada.runtime.placement import Placement
+from mirada.tasks.loaded import Loaded
+from mirada.training.new_model import write_new_model
+from mirada.training.settings import Settings
+
+# transformers' name for each family that can take a new head.
+CLASS_NAMES = {"bert": "Bert", "distilbert": "DistilBert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
+CLASS_NAMES |= {"esm": "Esm", "bart": "Bart", "vit": "ViT", "dinov2": "Dinov2"}
+TEXT_ENCODERS, PICTURE_ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta", "esm"), ("vit", "dinov2")
+DECODERS = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "falcon", "RefinedWeb", "RefinedWebModel")
+
+
+@dataclass
+class Sample:
+    """One sequence, and the right outputs for it."""
+
+    inputs: tuple[Any, ...]  # for the embedding, each with a row for every token
+    labels: np.ndarray  # for the wanted rows
+    wanted: Any = None  # the rows that are scored; all by default
+    source: tuple[Any, ...] = ()  # for the encoder, if `inputs` are for a decoder
+    pixels: Tensor | None = None  # in place of `inputs`, which depend on weights for a picture
+    tokens: int = 0
+
+    def __post_init__(self) -> None:
+        self.tokens = self.tokens or sum(len(side[0]) for side in (self.inputs, self.source) if side)
+
+
+@dataclass
+class Samples:
+    count: int
+    tokens: int
+    draw: Callable[[int, int], Sample]  # from its number and the epoch, always the same
+
+
+class Objective(ABC):
+    family: str  # of a new model
+    tunable: tuple[str, ...]  # the families that it can fine-tune
+    heads: tuple[str, ...] = ()  # those of an encoder's that it trains
+    metric: ClassVar[str | None] = None  # the score that picks the best model; the loss, if there is none
+    context = 512  # of a new model
+    label_smoothing, least_epochs, muon_rate = 0.0, 2, 0.01
+    validation_effort = 1  # in forward passes over the validation data
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.files = [path for path in (settings.path, settings.data.valid) if path]
+
+    def prepare(self, cache: Path) -> None:
+        """Make or open the model, without its weights, and turn the data into samples for it."""
+        settings, asked = self.settings, self.settings.data.context
+        start = settings.model or (None if settings.asks_for_new_model else self.default_model())
+        self.from_scratch = start is None
+        if start is None and settings.lora_rank:
+            raise InputError("LoRA changes a trained model; name one with --from")
+        checkpoint = self._opened(start) if start else self._new(cache / "model", asked or self.context)
+        self.model = Loaded(checkpoint, None)
+        self.network = self.model.network
+        self.width = len(next(x for x in self.network.modules() if isinstance(x, nn.Block)).attention.output.weight)
+        longest = checkpoint.design.source_context if self.model.model_type in ("t5", "mt5") else self.model.context
+        if asked and asked > longest:
+            raise InputError(f"--context is {asked:,}, but the limit of {self.model.name} is {longest:,} tokens")
+        self.limit = asked or self.model.context
+        self.train, self.valid = self.samples(cache)
+
+    def default_model(self) -> str | None:
+        """The checkpoint to start from if the user names none; None for a new model."""
+        return None
+
+    def head_settings(self, config: dict[str, Any]) -> dict[str, Any]:
+        """What must change in config.json for the model to have the task's head."""
+        return {}
+
+    @abstractmethod
+    def texts(self) -> Iterator[str]:
+        """What a new tokenizer learns from."""
+
+    @abstractmethod
+    def samples(self, cache: Path) -> tuple[Samples, Samples | None]:
+        """To train on, and to validate on."""
+
+    def step_tokens(self, width: int) -> int:
+        """In a step of a new model. Muon's work grows with the cube of the width, and fewer wouldn't repay it."""
+        return 16 * width
+
+    def targets(self, samples: Sequence[Sample]) -> list[int]:
+        """How many predictions each term of the loss sums over."""
+        return [sum(len(sample.labels) for sample in samples)]
+
+    def loss(self, samples: Sequence[Sample]) -> Tensor:
+        """The terms of the loss, each summed over its predictions."""
+        if not self.heads:
+            return self.cross_entropy(self.forward(self.network.decode, samples)[0], samples)
+        hidden, ops = self.forward(self.network.hidden, samples)
+        return self.cross_entropy(self.model.heads[self.heads[0]](hidden, ops=ops), samples)
+
+    def score(self, folder: Path, placement: Placement, loss: float) -> dict[str, Any]:
+        """Of the model that is saved in `folder`."""
+        return {}
+
+    def is_better(self, scores: dict[str, Any], best: dict[str, Any] | None) -> bool:
+        def rank(each: dict[str, Any]) -> tuple[float, float]:
+            return each.get(self.metric or "", 0), -each["valid_loss"]
+
+        return not scores or not best or rank(scores) > rank(best)
+
+    def forward(self, method: Callable[..., Tensor], samples: Sequence[Sample]) -> tuple[Tensor, UnpaddedOps]:
+        """One of the network's methods on the samples, laid end to end. It gives [wanted row, output]."""
+        device, embedding = self._device, self.model.embedding
+        inputs = [each.inputs if each.pixels is None else embedding.inputs(each.pixels.to(device)) for each in samples]
+        arguments, sequences = self._joined(inputs)
+        sources = wanted = None
+        if samples[0].source:
+            source, sources = self._joined([sample.source for sample in samples])
+            arguments.append(self.network.encoder(*source, ops=UnpaddedOps(sources)))
+        if samples[0].wanted is not None:
+            starts = np.cumsum([0, *(len(each[0]) for each in inputs)])
+            rows = [np.add(sample.wanted, start) for sample, start in zip(samples, starts, strict=False)]
+            wanted = self.tensor(np.concatenate(rows))
+        ops = UnpaddedOps(sequences, sources, wanted)
+        return method(*arguments, ops=ops), ops
+
+    def cross_entropy(self, logits: Tensor, samples: Sequence[Sample]) -> Tensor:
+        chosen, labels = self.settings.recipe.label_smoothing, np.concatenate([sample.labels for sample in samples])
+        smoothing = (self.label_smoothing if chosen is None else chosen) * self.network.training
+        return F.cross_entropy(logits.float(), self.tensor(labels), reduction="sum", label_smoothing=smoothing)[None]
+
+    def tensor(self, array: Any) -> Tensor:
+        tensor = torch.as_tensor(array)
+        return tensor.to(self._device, torch.float32 if tensor.is_floating_point() else torch.int64)
+
+    def revise(self, file: str, **changes: Any) -> None:
+        """Change one of the JSON files that are saved with the model. None removes a setting."""
+        values = self.model.checkpoint.settings(file) | changes
+        kept = {key: value for key, value in values.items() if value is not None or key not in changes}
+        self.model.checkpoint.files[file] = json.dumps(kept, indent=2).encode()
+
+    def _new(self, folder: Path, context: int) -> Checkpoint:
+        if not folder.exists():
+            write_new_model(folder, self.settings, self.family, context, self.texts, self.picture_tokens())
+        files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        config = json.loads(files.pop("config.json"))
+        return Checkpoint.untrained(f"a new {self.family} model", config | self.head_settings(config), files)
+
+    def picture_tokens(self) -> int:
+        """About how many the data has, if it has no text to count."""
+        return 0
+
+    def _opened(self, name: str) -> Checkpoint:
+        checkpoint = Checkpoint(name)
+        if (family := checkpoint.config.get("model_type")) not in self.tunable:
+            fitting = ", ".join(self.tunable)
+            raise InputError(f"{name} is a {family} model; for {self.settings.task} on this data, use one of {fitting}")
+        if changes := self.head_settings(checkpoint.config.values):
+            checkpoint.change_head(changes)
+        return checkpoint
+
+    def _joined(self, inputs: Sequence[tuple[Any, ...]]) -> tuple[list[Tensor], Sequences]:
+        join: Any = torch.cat if isinstance(inputs[0][0], Tensor) else np.concatenate
+        joined = [self.tensor(join(parts)) for parts in zip(*inputs, strict=True)]
+        return joined, Sequences([len(each[0]) for each in inputs], self._device)
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.network.parameters()).device
+
+
+def with_head(config: dict[str, Any], ending: str, labels: Sequence[str] | None = None) -> dict[str, Any]:
+    """The settings for a head; none if the model has that head already, and knows these labels."""
+    known = [str(label) for label in (config.get("id2label") or {}).values()]
+    single = config.get("problem_type") in (None, "single_label_classification")
+    if str((config.get("architectures") or [""])[0]).endswith(ending) and single and set(labels or ()) <= set(known):
+        return {}
+    settings: dict[str, Any] = {"architectures": [CLASS_NAMES[config["model_type"]] + ending]}
+    if labels:
+        settings["id2label"] = {str(number): label for number, label in enumerate(labels)}
+        settings["label2id"] = {label: number for number, label in enumerate(labels)}
+    return settings

@@ -1,0 +1,144 @@
+"""From one text to another, with an encoder-decoder."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from statistics import mode
+from typing import Any
+
+import numpy as np
+
+from mirada import evaluation
+from mirada.errors import InputError
+from mirada.evaluation import Example
+from mirada.inputs import languages
+from mirada.tables.formats import input_format
+from mirada.tables.rows import tell
+from mirada.tasks import translate
+from mirada.tasks.loaded import Loaded
+from mirada.training.objectives.base import Sample, Samples
+from mirada.training.objectives.examples import LANGUAGE_SAMPLE, OnExamples
+from mirada.training.settings import Settings
+
+T5 = ("t5", "mt5")
+OLD_LENGTHS = dict.fromkeys(("min_length", "min_new_tokens", "max_new_tokens"))  # they suited other data
+
+
+def rewriting_sample(model: Loaded, source: list[int], target: list[int]) -> Sample:
+    """The decoder reads the right text, one token behind."""
+    labels = model.checked_ids(target, target=True)
+    return Sample((np.concatenate([model.decoder_start, labels[:-1]]),), labels, source=(model.checked_ids(source),))
+
+
+class Rewriting(OnExamples):
+    label_smoothing, validation_effort = 0.1, 6
+    prefix = ""  # what tells T5 its task
+
+    def read(self, path: Path) -> list[Example]:
+        layout = self.settings.layout
+        reference = layout.reference if path is self.settings.path else self.settings.data.valid_reference
+        if reference is None and path.is_file() and input_format(path, layout.format) == "text":
+            reference = self.reference_beside(path)
+            if reference is None and path is not self.settings.path:
+                raise InputError(f"Give the right results for {path}, line by line, with --valid-reference")
+        examples = evaluation.read_examples(self.settings.task, path, replace(layout, reference=reference))
+        self.files += [Path(reference)] if reference else []
+        if path is self.settings.path:
+            self.reference = Path(reference) if reference else None
+        return examples
+
+    def reference_beside(self, path: Path) -> Path | None:
+        """val.de for val.en, if train.de is for train.en."""
+        if path is self.settings.path or self.reference is None or self.reference.suffix in ("", path.suffix):
+            return None
+        return other if (other := path.with_suffix(self.reference.suffix)).is_file() else None
+
+    def texts(self) -> Iterator[str]:
+        return (text for example in self.examples for text in (example.input, example.gold))
+
+    def declare(self, task: str | None, settings: dict[str, Any]) -> None:
+        """Save with the model what it is now for, so that it needs no flags."""
+        config, lengths = self.model.checkpoint.config.values, {**OLD_LENGTHS, "max_length": self.model.context}
+        self.prefix = str(settings.get("prefix", self.prefix))
+        if task:
+            config["task_specific_params"] = {task: {k: v for k, v in settings.items() if k not in lengths}}
+        if "generation_config.json" in self.model.checkpoint.files:
+            self.revise("generation_config.json", **lengths)
+        for name in lengths:
+            config.pop(name, None)
+
+    def encode(self, example: Example) -> list[Sample]:
+        tokenizer, sides = self.model.tokenizer, []
+        texts = {"text": tokenizer.encode(self.prefix + example.input), "result": tokenizer.encode_target(example.gold)}
+        for side, ids in texts.items():
+            if len(ids) > self.limit and not self.settings.data.truncate:
+                advice = (
+                    "to learn from the start of such examples, add --truncate"
+                    + self.from_scratch * ", or raise --context"
+                )
+                raise InputError(f"The {side} has {len(ids):,} tokens, but the limit is {self.limit:,}; {advice}")
+            sides.append(ids if len(ids) <= self.limit else ids[: self.limit - 1] + ids[-1:])
+        return [rewriting_sample(self.model, *sides)]
+
+    def scoring_options(self) -> dict[str, Any]:
+        """A model that can't stop yet would otherwise write to the end of its context."""
+        assert self.valid
+        longest = max(len(self.valid.draw(number, 0).labels) for number in range(self.valid.count))
+        return {"max_new_tokens": longest * 3 // 2 + 8}
+
+
+class Translate(Rewriting):
+    family, tunable, metric, context = "marian", ("marian", "bart", *T5), "bleu", 256
+
+    def __init__(self, settings: Settings) -> None:
+        asked = (settings.data.source, settings.data.target)
+        self._source, self._target = (language and languages.code(language) for language in asked)
+        super().__init__(settings)
+        self._source = self._source or _language_of(settings.path)
+        self._target = self._target or _language_of(self.reference)
+
+    def reference_beside(self, path: Path) -> Path | None:
+        if path is not self.settings.path:
+            return super().reference_beside(path)
+        endings = [self._target] if self._target else languages.NAMES if _language_of(path) else []
+        others = [other for ending in endings if (other := path.with_suffix(f".{ending}")).is_file() and other != path]
+        if len(others) != 1:
+            return None
+        tell(f"{others[0]} is taken as the translation of {path}.")
+        return others[0]
+
+    def default_model(self) -> None:
+        return None
+
+    def samples(self, cache: Path) -> tuple[Samples, Samples | None]:
+        model, some = self.model, self.examples[:LANGUAGE_SAMPLE]
+        if model.model_type == "marian" and not self.from_scratch and not translate.known_pairs(model):
+            self.prefix = translate.instruction(model, self._source, self._target)[1]  # may name the target language
+            self.declare(None, {})
+            return super().samples(cache)
+        source = self._source or mode(languages.detect([example.input for example in some]))
+        target = self._target or mode(languages.detect([example.gold for example in some]))
+        request = f"translate {languages.name(source)} to {languages.name(target)}: " * (model.model_type in T5)
+        usual = translate.known_pairs(model).get((source, target), {"prefix": request})
+        unsure = self.from_scratch and not (self._source and self._target)
+        self.declare(None if unsure else f"translation_{source}_to_{target}", usual)
+        return super().samples(cache)
+
+    def scoring_options(self) -> dict[str, Any]:
+        return super().scoring_options() | {"target": self._target}
+
+
+class Summarize(Rewriting):
+    family, tunable, metric, context = "bart", ("bart", *T5), "rougeL", 1024
+
+    def samples(self, cache: Path) -> tuple[Samples, Samples | None]:
+        usual = {"prefix": "summarize: "} if self.model.model_type in T5 else {}
+        self.declare("summarization", self.model.task_settings.get("summarization", usual))
+        return super().samples(cache)
+
+    def scoring_options(self) -> dict[str, Any]:
+        return super().scoring_options() | {"truncate": bool(self.settings.data.truncate), "min_new_tokens": 0}
+
+
+def _language_of(path: Path | None) -> str | None:
+    return ending if path and (ending := path.suffix[1:].lower()) in languages.NAMES else None

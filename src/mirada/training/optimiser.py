@@ -1,0 +1,104 @@
+"""Muon for the blocks' matrices, and AdamW for all else.
+
+The state is a flat dict of this process's rows, so one checkpoint format serves every number of processes. PyTorch's
+optimiser classes aren't used: they import its compiler, which takes over a second, and its Muon works in bfloat16,
+which many CPUs only emulate.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from mirada.training.cluster import Cluster, local, whole
+
+MOMENTUM = 0.9
+NEWTON_SCHULZ, ITERATIONS = (3.4445, -4.7750, 2.0315), 5  # Jordan et al. 2024
+NUMBERS_AT_ONCE = 2**24  # matrices of one shape are orthogonalised together, up to this size
+LARGEST_GRADIENT = 1.0
+
+
+class Rule(NamedTuple):
+    rate: float
+    decay: float = 0.0
+    muon: bool = False
+    betas: tuple[float, float] = (0.9, 0.999)
+
+
+def orthogonalised(x: Tensor) -> Tensor:
+    """Matrices [matrix, row, column] with the same singular vectors, and singular values near 1."""
+    if x.shape[1] > x.shape[2]:
+        return orthogonalised(x.mT).mT
+    a, b, c = NEWTON_SCHULZ
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    x = x.bfloat16() if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False) else x
+    for _ in range(ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Optimiser:
+    def __init__(self, parameters: dict[str, nn.Parameter], rules: dict[str, Rule], cluster: Cluster) -> None:
+        self._parameters, self._cluster = parameters, cluster
+        self._means = {name: torch.zeros_like(each.detach()) for name, each in parameters.items()}
+        self._squares = {name: torch.zeros_like(each) for name, each in self._means.items() if not rules[name].muon}
+        self._groups: dict[tuple[Rule, torch.Size | None], list[str]] = defaultdict(list)
+        for name, each in parameters.items():
+            self._groups[rules[name], each.shape if rules[name].muon else None].append(name)
+
+    def state(self) -> dict[str, Tensor]:
+        """All that a step changes, weights included."""
+        parts = {"weight": self._parameters, "mean": self._means, "square": self._squares}
+        return {f"{part}/{name}": each for part, tensors in parts.items() for name, each in tensors.items()}
+
+    def gradient_norm(self) -> float:
+        gradients = [local(each.grad) for each in self._parameters.values()]
+        own = float(torch.stack([each.flatten().dot(each.flatten()) for each in gradients]).sum())
+        return (sum(self._cluster.gather([own])[0]) if self._cluster.sharded else own) ** 0.5
+
+    @torch.no_grad()
+    def update(self, step: int, share: float, norm: float) -> None:
+        """`step` counts from 0, `share` is that of each rule's rate to use, and `norm` is the gradient's."""
+        if norm > LARGEST_GRADIENT:
+            for each in self._parameters.values():
+                local(each.grad).mul_(LARGEST_GRADIENT / norm)
+        for (rule, shape), names in self._groups.items():
+            if shape is None:
+                self._adamw(names, rule, share * rule.rate, step)
+                continue
+            together = max(1, NUMBERS_AT_ONCE // shape.numel())
+            for start in range(0, len(names), together):
+                self._muon(names[start : start + together], rule, share * rule.rate)
+
+    def _muon(self, names: list[str], rule: Rule, rate: float) -> None:
+        """Momentum, made orthogonal, so that rare directions learn as fast as common ones."""
+        directions = []
+        for name in names:
+            gradient, mean = self._parameters[name].grad, self._means[name]
+            assert gradient is not None
+            directions.append(whole(gradient.lerp(mean.lerp_(gradient, 1 - MOMENTUM), MOMENTUM)))
+        rows, columns = directions[0].shape
+        for name, change in zip(names, orthogonalised(torch.stack(directions)), strict=True):
+            weight = local(self._parameters[name]).mul_(1 - rate * rule.decay)
+            weight.add_(change[self._cluster.rows(rows)], alpha=-rate * max(1, rows / columns) ** 0.5)
+
+    def _adamw(self, names: list[str], rule: Rule, rate: float, step: int) -> None:
+        adamw(
+            [local(self._parameters[name]) for name in names],
+            [local(self._parameters[name].grad) for name in names],
+            [local(self._means[name]) for name in names],
+            [local(self._squares[name]) for name in names],
+            [],
+            list(torch.full((len(names),), float(step), device=self._cluster.device)),
+            fused=True,
+            amsgrad=False,
+            beta1=rule.betas[0],
+            beta2=rule.betas[1],
+            lr=rate,
+            weight_decay=rule.decay,
+            eps=1e-8,
+            maximize=False,
+        )

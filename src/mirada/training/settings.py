@@ -1,0 +1,165 @@
+"""What a user can ask of a run. Each option is declared once, for `mirada.train` and for the command line."""
+
+import difflib
+import math
+import os
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, get_args
+
+from mirada.errors import InputError
+from mirada.evaluation.examples import Layout
+
+TASKS = ("lm", "mlm", "denoise", "translate", "summarize", "chat", "classify", "entities", "answer", "segment")
+PRESETS = {"tiny": (2, 64), "small": (4, 128), "medium": (6, 256), "base": (12, 768), "large": (24, 1024)}
+TINY = 1e-12  # as a least value: anything above 0
+
+
+class About(NamedTuple):
+    help: str
+    within: tuple[Any, ...] = ()  # a number's least and most, or a word's choices
+    tasks: tuple[str, ...] = TASKS
+
+
+@dataclass
+class Data:
+    valid: Annotated[Path | None, About("Data to validate on.  [default: a part of DATA]")] = None
+    valid_reference: Annotated[Path | None, About("What --reference is to DATA.", (), ("translate", "summarize"))] = (
+        None
+    )
+    hold_out: Annotated[float | None, About("The share of DATA to validate on; 0 for none.", (0, 0.5))] = None
+    language: Annotated[str | None, About("The data's language, for the default of --from.  [default: detected]")] = (
+        None
+    )
+    source: Annotated[str | None, About("The language to translate from.", (), ("translate",))] = None
+    target: Annotated[str | None, About("The language to translate into.", (), ("translate",))] = None
+    truncate: Annotated[
+        bool | None, About("Learn only from the start of a long example.", (), ("translate", "summarize", "classify"))
+    ] = None
+    context: Annotated[int | None, About("The most tokens that are read at once.", (8, 2**16))] = None
+    next_sentence: Annotated[bool | None, About("Learn next-sentence prediction too.", (), ("mlm",))] = None
+
+
+@dataclass
+class Shape:
+    """Any of these asks for a new model."""
+
+    preset: Annotated[str | None, About("A new model's size.  [default: by the data and time]", (*PRESETS,))] = None
+    layers: Annotated[int | None, About("Blocks in each stack of a new model.", (1, 1024))] = None
+    width: Annotated[int | None, About("Numbers for each token.", (2, 2**14))] = None
+    heads: Annotated[int | None, About("Attention heads.", (1, 1024))] = None
+    tokenizer: Annotated[str | None, About("The kind to train on the data.", ("bpe", "wordpiece", "char", "kmer"))] = (
+        None
+    )
+    vocab_size: Annotated[int | None, About("The most tokens for bpe and wordpiece.", (16, 2**20))] = None
+    kmer: Annotated[int | None, About("Letters of DNA in a token.  [default: 3]", (1, 8))] = None
+
+
+@dataclass
+class Recipe:
+    steps: Annotated[int | None, About("Train for this many steps.", (1, 10**12))] = None
+    epochs: Annotated[float | None, About("Or for this many passes over the data.", (TINY, 10**6))] = None
+    max_seconds: Annotated[float | None, About("Or for this long, from the first step.", (TINY, 10**9))] = None
+    batch_size: Annotated[int | None, About("Examples in a step, over all processes.", (1, 2**24))] = None
+    learning_rate: Annotated[float | None, About("The peak rate.", (TINY, math.inf))] = None
+    optimizer: Annotated[str | None, About("[default: muon for a new model, else adamw]", ("muon", "adamw"))] = None
+    weight_decay: Annotated[float | None, About("For the matrices.", (0, 100))] = None
+    dropout: Annotated[float | None, About("After each sublayer.  [default: the model's]", (0, 0.9))] = None
+    label_smoothing: Annotated[float | None, About("[default: 0.1 to translate or summarize, else 0]", (0, 0.9))] = None
+    lora: Annotated[bool | None, About("Learn only a low-rank change to each matrix.")] = None
+    lora_rank: Annotated[int | None, About("Its rank.  [default: 16]", (1, 4096))] = None
+    seed: Annotated[int | None, About("[default: 0]", (0, 2**63 - 1))] = None
+    validate_every: Annotated[int | None, About("Steps.  [default: by what validation costs]", (1, 10**12))] = None
+
+
+@dataclass
+class Hardware:
+    """These may change when a run is resumed."""
+
+    device: Annotated[str | None, About("auto, cpu, cuda, cuda:N or mps.")] = None
+    threads: Annotated[int | None, About("For each process.  [default: the usable cores]", (1, 1024))] = None
+    precision: Annotated[str | None, About("Of the products; weights keep 32 bits.", ("float32", "bfloat16"))] = None
+    parallel: Annotated[str | None, About("Under torchrun: copy the model, or shard it.", ("ddp", "fsdp"))] = None
+    accumulate: Annotated[int | None, About("Work through each step in this many parts.", (1, 2**20))] = None
+    activation_checkpointing: Annotated[bool | None, About("Save memory by computing each block twice.")] = None
+    save_every: Annotated[int | None, About("Steps between checkpoints.  [default: by time]", (1, 10**12))] = None
+
+
+GROUPS = (Data, Shape, Recipe, Hardware)
+DECLARED = {field.name: get_args(field.type) for group in GROUPS for field in fields(group)}
+LAYOUT = [field.name for field in fields(Layout)]
+PATHS = ("data", "valid", "reference", "valid_reference")
+CHANGEABLE = (*(field.name for field in fields(Hardware)), "learning_rate")
+
+
+class Settings:
+    """`given` holds only what the user chose, as JSON's types. All else is None, for whoever knows its default."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        chosen = {name: value for name, value in options.items() if value is not None}
+        self.task: str = chosen.get("task", "")
+        if self.task not in TASKS:
+            raise InputError(f"Can't train {self.task!r}; choose from {', '.join(TASKS)}")
+        checked = {name: self._checked(name, value) for name, value in chosen.items()}
+        unset = [name for name, value in checked.items() if value is (name == "header")]  # switches at their default
+        self.given = {name: value for name, value in checked.items() if name not in unset}
+        values = {name: Path(value) if name in PATHS else value for name, value in self.given.items()}
+        self.path: Path = values["data"]
+        self.model: str | None = values.get("model")
+        self.data: Data = _group(Data, values)
+        self.shape: Shape = _group(Shape, values)
+        self.recipe: Recipe = _group(Recipe, values)
+        self.hardware: Hardware = _group(Hardware, values)
+        self.layout: Layout = _group(Layout, values)
+        self.seed = self.recipe.seed or 0
+        self.lora_rank = self.recipe.lora_rank or (16 if self.recipe.lora else 0)
+        self._check_together()
+
+    @property
+    def asks_for_new_model(self) -> bool:
+        return self.shape != Shape()
+
+    def _checked(self, name: str, value: Any) -> Any:
+        if name in (*PATHS, "model"):
+            if not isinstance(value, str | os.PathLike):
+                raise InputError(f"{flag(name)} must be a path, not {repr(value)[:60]}")
+            value = os.fspath(value) if name == "model" else str(Path(value).expanduser())
+        if name not in DECLARED:
+            if name not in ("task", "data", "model", *LAYOUT):
+                near = difflib.get_close_matches(name, [*DECLARED, *LAYOUT, "model"], 1)
+                raise InputError(f"Training has no option {name}" + "".join(f"; did you mean {n}?" for n in near))
+            return value
+        kind, about = get_args(DECLARED[name][0])[0], DECLARED[name][1]
+        if self.task not in about.tasks and value is not False:
+            raise InputError(f"{flag(name)} is for {' and '.join(about.tasks)}, not {self.task}")
+        if kind in (int, float):
+            least, most = about.within
+            number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
+            if not (number and least <= value <= most and value < math.inf):
+                span = "above 0" if least == TINY else f"from {least} to {most:,}"
+                raise InputError(f"{flag(name)} must be a {'whole ' * (kind is int)}number {span}, not {value!r}")
+            return kind(value)
+        if about.within and value not in about.within:
+            raise InputError(f"{flag(name)} must be one of {', '.join(about.within)}, not {value!r}")
+        return bool(value) if kind is bool else value
+
+    def _check_together(self) -> None:
+        shaping = [field.name for field in fields(Shape)]
+        clashes = [("steps", "epochs"), ("valid", "hold_out"), *(("model", name) for name in shaping)]
+        clashes += [(lora, name) for lora in ("lora", "lora_rank") for name in shaping]
+        for first, second in clashes:
+            if first in self.given and second in self.given:
+                reason = f", since {flag(second)} describes a new model" if second in shaping else ""
+                raise InputError(f"{flag(first)} and {flag(second)} can't go together{reason}")
+        if self.data.valid_reference and not self.data.valid:
+            raise InputError("--valid-reference needs --valid")
+
+
+def flag(name: str) -> str:
+    special = {"model": "--from", "task": "TASK", "data": "DATA", "header": "--no-header"}
+    return special.get(name, "--" + name.replace("_", "-"))
+
+
+def _group(kind: Any, values: dict[str, Any]) -> Any:
+    return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})
