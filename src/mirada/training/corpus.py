@@ -59,16 +59,20 @@ def pieces(files: list[Path], layout: Layout) -> Iterator[Piece]:
             yield from (Piece(example.input, True) for example in read_labelled("perplexity", file, layout))
             continue
         with open_source(file, layout.encoding) as source:
-            text = ""
+            text, started = "", False
             for _, line in source.pieces():
                 text += line.replace("\r\n", "\n").replace("\r", "\n")
                 while len(text) > 2 * PIECE_CHARACTERS:  # cut where a tokenizer would cut too
                     start = text[:PIECE_CHARACTERS]
                     cut = found.end() if (found := LINE_START.match(start) or WORD_START.match(start)) else len(start)
-                    yield Piece(as_input(text[:cut], strip=False), False)
-                    text = text[cut:]
-            if text.strip():
-                yield Piece(as_input(text, strip=False), True)
+                    yield Piece(_tidied(text[:cut]), False)
+                    text, started = text[cut:], True
+            if started or text.strip():
+                yield Piece(_tidied(text), True)
+
+
+def _tidied(text: str) -> str:
+    return as_input(text, strip=False) or text  # which would drop a piece that is all space
 
 
 def passages(stream: Iterable[Piece]) -> Iterator[Piece]:
