@@ -77,8 +77,9 @@ def test_translation_from_scratch(tmp_path):
 
 
 def test_summaries_from_scratch(tmp_path):
-    result, _ = learn("summarize", lessons.summaries(tmp_path), tmp_path, steps=80, batch_size=16, **SMALL)
+    result, model = learn("summarize", lessons.summaries(tmp_path), tmp_path, steps=80, batch_size=16, **SMALL)
     assert result.scores["rougeL"] > 80
+    assert model.summarize("sun sea owl").text == "it hoots"
     assert_transformers_agrees(result.folder, hf.AutoModelForSeq2SeqLM, "sun sea owl", [0, 5])
 
 

@@ -17,6 +17,7 @@ from lessons import SMALL
 from training_processes import interrupted
 
 import mirada
+from mirada import evaluation
 from mirada.cli import run
 from mirada.training import snapshots
 from mirada.training.folder import RunFolder
@@ -59,6 +60,16 @@ def test_resuming_in_mid_epoch_with_dropout_gives_the_same_weights(tmp_path, sav
     assert_same_run(resumed.folder, unbroken.folder)
 
 
+def test_ctrl_c_in_validation_loses_nothing(tmp_path, monkeypatch):
+    data, options, score = lessons.reviews(tmp_path), {**SMALL, "steps": 6, "validate_every": 3}, evaluation.score
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(evaluation, "score", lambda *x, **y: signal.raise_signal(signal.SIGINT) or score(*x, **y))
+        mirada.train("classify", data, tmp_path / "out", **options)
+    assert lessons.logged(tmp_path / "out", "step") == [1, 2, 3]
+    mirada.train("classify", data, tmp_path / "out", resume=True)
+    assert_same_run(tmp_path / "out", mirada.train("classify", data, tmp_path / "unbroken", **options).folder)
+
+
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path, text):
     options, out, draw = LM | {"steps": 150, "validate_every": 10}, tmp_path / "killed", random.Random(0)
     command = [
@@ -88,7 +99,7 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path, text):
 
 def test_a_timed_run_resumes_with_the_time_left(tmp_path, text):
     interrupted(text, tmp_path / "out", options=LM | {"max_seconds": 1000})
-    (state,) = (tmp_path / "out").glob(".training/checkpoints/step-*/state.json")
+    (state,) = (tmp_path / "out").glob(".training/checkpoints/*/state.json")
     stored = json.loads(state.read_text())
     stored["position"] |= {"seconds": 999.5, "validation_seconds": 0.01}
     state.write_text(json.dumps(stored))

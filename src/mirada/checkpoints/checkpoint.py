@@ -28,6 +28,8 @@ EMBEDDER_FILES = re.compile(r"modules\.json|sentence_|_Pooling/|_Dense/")
 class Checkpoint:
     """Opening one checks every name and shape. Its network's parameters hold nothing until `weights` is read."""
 
+    _carried: dict[str, Tensor]
+
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name = str(name)
         try:

@@ -17,8 +17,9 @@ def summarize(model: Loaded, texts: list[Any], truncate: bool, asked: Mapping[st
     options = generate.resolve(model, asked, defaults)
     # Made to write more than it was given, a model invents the rest.
     least = options.min_length if options.min_new_tokens is None else options.min_new_tokens
+    # The user may set the least length, and so may a model that was trained on short texts.
     chosen = any(asked.get(name) is not None for name in ("min_length", "min_new_tokens"))
-    short = least if chosen else max(least, SHORT)
+    short = least if chosen or "min_new_tokens" in defaults else max(least, SHORT)
 
     most, plans = rewrite.room(model, prefix), []
     for text in texts:

@@ -67,7 +67,7 @@ class RunFolder:
             raise InputError("--resume and --overwrite can't go together")
         if resume and self._record.exists():
             return self.record()
-        ours = (each == self.work or each.match(".training.*.partial.json") for each in self.path.iterdir())
+        ours = (each == self.work or _is_half_written(each) for each in self.path.iterdir())
         if not all(ours) and not overwrite:
             advice = "go on with its run with --resume" if self._record.exists() else "choose another --out"
             raise InputError(f"{self.path} already exists; {advice}, or replace its model with --overwrite")
@@ -80,10 +80,11 @@ class RunFolder:
 
     def begin(self, settings: Settings, data: str, resumed: bool) -> None:
         """Only now, with the data checked, does an earlier run give way."""
-        kept = [self.work / "lock", self.cache(settings, data), *[self.checkpoints] * resumed]
-        for outdated in set(self.work.iterdir()) - set(kept):
+        cache = self.cache(settings, data)
+        kept = {self.work / "lock", cache, *[self.checkpoints] * resumed}
+        for outdated in {*self.work.iterdir(), *cache.glob(".*.partial")} - kept:
             shutil.rmtree(outdated, ignore_errors=True)
-        for partial in self.path.glob(".*.partial.*"):
+        for partial in filter(_is_half_written, list(self.path.iterdir())):
             partial.unlink()
         record = self.record() if resumed else {"format": FORMAT, "data": data, "best": None, "finished": None}
         self._write(record | {"settings": _absolute(settings.given)})
@@ -119,6 +120,10 @@ def fingerprint(paths: Iterable[Path]) -> str:
                 file.seek(start)
                 digest.update(file.read(BLOCK_BYTES))
     return digest.hexdigest()
+
+
+def _is_half_written(file: Path) -> bool:
+    return file.match(".training.*.partial.json") or file.match(".loss.*.partial.png")
 
 
 def _absolute(given: dict[str, Any]) -> dict[str, Any]:

@@ -102,9 +102,15 @@ class Loop:
         if objective.metric or objective.is_better(scores, best):
             self._learner.export(folder.candidate)
 
+        def give_way(_: int) -> None:
+            if self._asked_to_stop:
+                raise InterruptedError
+
         def judge() -> None:
             if objective.valid:
-                scores.update(objective.score(folder.candidate, self._cluster.placement, scores["valid_loss"]))
+                scores.update(
+                    objective.score(folder.candidate, self._cluster.placement, scores["valid_loss"], give_way)
+                )
             if better := objective.is_better(scores, best):
                 move_into_place(folder.candidate, folder.path)
                 folder.note(best={"step": at.step, **scores})
@@ -112,7 +118,11 @@ class Loop:
             if scores:
                 self._report.validation(progress, at.step, scores, better)
 
-        self._cluster.once(judge)
+        try:
+            self._cluster.once(judge)
+        except InterruptedError:
+            self._pause()  # saves and stops; the resumed run validates again
+            raise
         at.validated_step, at.validated_progress = at.step, progress
         self._pause(may_stop=progress < 1)
         at.validation_seconds = at.seconds - started
@@ -130,7 +140,7 @@ class Loop:
         at.seconds = clocks[0]
         if save or stop:
             at.log_bytes = self._report.bytes
-            self._snapshots.save(at.step, self._learner.optimiser.state(), vars(at))
+            self._snapshots.save(self._learner.optimiser.state(), vars(at))
             self._saved_step, self._saved_at = at.step, self._cluster.gather([time.monotonic() - self._origin])[0][0]
             self._saving_seconds = self._saved_at - at.seconds
         if stop:

@@ -6,7 +6,7 @@ which many CPUs only emulate.
 """
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from torch.optim.adamw import adamw
 from mirada.training.cluster import Cluster, local, whole
 
 MOMENTUM = 0.9
-NEWTON_SCHULZ, ITERATIONS = (3.4445, -4.7750, 2.0315), 5  # Jordan et al. 2024
+NEWTON_SCHULZ, ITERATIONS = (3.4445, -4.7750, 2.0315), 4  # Jordan et al. 2024
 NUMBERS_AT_ONCE = 2**24  # matrices of one shape are orthogonalised together, up to this size
 LARGEST_GRADIENT = 1.0
 
@@ -34,8 +34,11 @@ def orthogonalised(x: Tensor) -> Tensor:
     a, b, c = NEWTON_SCHULZ
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
     x = x.bfloat16() if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False) else x
-    for _ in range(ITERATIONS):
+    for iteration in range(ITERATIONS):
         gram = x @ x.mT
+        if iteration == 0:  # this bounds the largest singular value more tightly, which saves iterations
+            bound = gram.norm(dim=(1, 2), keepdim=True) + 1e-12
+            x, gram = x * bound.rsqrt(), gram / bound
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
 
@@ -51,7 +54,7 @@ class Optimiser:
 
     def state(self) -> dict[str, Tensor]:
         """All that a step changes, weights included."""
-        parts = {"weight": self._parameters, "mean": self._means, "square": self._squares}
+        parts: dict[str, Any] = {"weight": self._parameters, "mean": self._means, "square": self._squares}
         return {f"{part}/{name}": each for part, tensors in parts.items() for name, each in tensors.items()}
 
     def gradient_norm(self) -> float:

@@ -14,7 +14,7 @@ TUNING_STEPS, NEW_STEPS, MOST_EPOCHS = 600, 2000, 20  # what a run aims for, if 
 TUNING_RATE, TUNING_WIDTH = 6e-5, 768  # wider models want less
 FAMILY_PACE = {"t5": 3.0, "mt5": 3.0, "dinov2": 0.15, "llama": 0.5, "mistral": 0.5, "qwen2": 0.5, "qwen3": 0.5}
 LORA_PACE, NEW_HEAD_RATE = 8.0, 1e-3
-ADAMW_RATE = 0.1  # for a new model, as a share of each parameter's size
+NEW_WIDTH, ADAMW_RATE = 64, 0.2  # rates fall with the root of the width; AdamW's is a share of each parameter's size
 
 
 class Plan:
@@ -36,7 +36,7 @@ class Plan:
 
         self._muon = (recipe.optimizer or ("muon" if self._new else "adamw")) == "muon"
         if self._new:
-            usual = objective.muon_rate if self._muon else 0.3 / width
+            usual = objective.muon_rate * (NEW_WIDTH / width) ** 0.5 if self._muon else 0.3 / width
         else:
             usual = TUNING_RATE * TUNING_WIDTH / width * FAMILY_PACE.get(objective.model.model_type, 1)
             usual *= (LORA_PACE if objective.settings.lora_rank else 1) * (width**0.5 / 5 if self._muon else 1)
@@ -53,7 +53,7 @@ class Plan:
         if self._new:
             betas = (0.8, 0.95)
             if not matrix:
-                return Rule(ADAMW_RATE * role.size * self._haste, betas=betas)
+                return Rule(ADAMW_RATE * role.size * self._haste * (NEW_WIDTH / self._width) ** 0.5, betas=betas)
             # Weights forget in about an epoch, so the more often data is repeated, the more they are held back.
             usual = min(0.2, 1 / (self.rate * self.epoch_steps))
             return Rule(self.rate * role.pace, usual if decay is None else decay, self._muon, betas)

@@ -106,7 +106,7 @@ class Settings:
         self.given = {name: value for name, value in checked.items() if name not in unset}
         values = {name: Path(value) if name in PATHS else value for name, value in self.given.items()}
         self.path: Path = values["data"]
-        self.model: str | None = values.get("model")
+        self.model: str | None = self.given.get("model")
         self.data: Data = _group(Data, values)
         self.shape: Shape = _group(Shape, values)
         self.recipe: Recipe = _group(Recipe, values)

@@ -26,11 +26,11 @@ class Snapshots:
         self._folder, self._cluster = folder, cluster
 
     def latest(self) -> Path | None:
-        return max(self._folder.glob("step-*"), default=None)
+        return max(self._folder.glob("checkpoint-*"), default=None)
 
-    def save(self, step: int, tensors: dict[str, Tensor], position: dict[str, Any]) -> None:
+    def save(self, tensors: dict[str, Tensor], position: dict[str, Any]) -> None:
         """The one before is removed only once this one is whole, and on the disk."""
-        cluster, partial, final = self._cluster, self._folder / "partial", self._folder / f"step-{step:012}"
+        cluster, partial = self._cluster, self._folder / "partial"
         shards = cluster.size if cluster.sharded else 1
 
         def start() -> None:
@@ -40,10 +40,8 @@ class Snapshots:
         def finish() -> None:
             (partial / "state.json").write_text(json.dumps({"format": FORMAT, "shards": shards, "position": position}))
             _flush(partial / "state.json")
-            if final.exists():  # its tensors are the same
-                (partial / "state.json").replace(final / "state.json")
-            else:
-                partial.rename(final)
+            number = int(latest.name.rpartition("-")[2]) + 1 if (latest := self.latest()) else 1
+            final = partial.rename(self._folder / f"checkpoint-{number:012}")
             for other in set(self._folder.iterdir()) - {final}:
                 shutil.rmtree(other, ignore_errors=True)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from mirada import nn
 from mirada.checkpoints import Checkpoint
 from mirada.errors import InputError
+from mirada.evaluation.scoring import Progress
 from mirada.ops.unpadded import Sequences, UnpaddedOps
 from mirada.runtime.placement import Placement
 from mirada.tasks.loaded import Loaded
@@ -56,7 +57,7 @@ class Objective(ABC):
     heads: tuple[str, ...] = ()  # those of an encoder's that it trains
     metric: ClassVar[str | None] = None  # the score that picks the best model; the loss, if there is none
     context = 512  # of a new model
-    label_smoothing, least_epochs, muon_rate = 0.0, 2, 0.01
+    label_smoothing, least_epochs, muon_rate = 0.0, 2, 0.02
     validation_effort = 1  # in forward passes over the validation data
 
     def __init__(self, settings: Settings) -> None:
@@ -111,8 +112,8 @@ class Objective(ABC):
         hidden, ops = self.forward(self.network.hidden, samples)
         return self.cross_entropy(self.model.heads[self.heads[0]](hidden, ops=ops), samples)
 
-    def score(self, folder: Path, placement: Placement, loss: float) -> dict[str, Any]:
-        """Of the model that is saved in `folder`."""
+    def score(self, folder: Path, placement: Placement, loss: float, progress: Progress) -> dict[str, Any]:
+        """Of the model that is saved in `folder`. `progress` is called now and then, and may raise."""
         return {}
 
     def is_better(self, scores: dict[str, Any], best: dict[str, Any] | None) -> bool:

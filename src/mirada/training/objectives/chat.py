@@ -24,7 +24,7 @@ LONGEST_WINDOW = 2048
 
 
 class Chat(OnExamples):
-    family, tunable, muon_rate, validation_effort = "llama", DECODERS, 0.02, 1
+    family, tunable, muon_rate, validation_effort = "llama", DECODERS, 0.04, 1
 
     def read(self, path: Path) -> list[Example]:
         return read_conversations(path, self.settings.layout)

@@ -10,6 +10,7 @@ from typing import Any
 from mirada import catalogue, evaluation
 from mirada.errors import InputError
 from mirada.evaluation import Example
+from mirada.evaluation.scoring import Progress
 from mirada.inputs import languages
 from mirada.machine import require_memory
 from mirada.model import load
@@ -73,11 +74,13 @@ class OnExamples(Objective):
     def scoring_options(self) -> dict[str, Any]:
         return {"truncate": True} if self.settings.data.truncate else {}
 
-    def score(self, folder: Path, placement: Placement, loss: float) -> dict[str, Any]:
+    def score(self, folder: Path, placement: Placement, loss: float, progress: Progress) -> dict[str, Any]:
         if self.metric is None:
             return {}
         model = load(folder, device=str(placement.device), threads=placement.threads)
-        scores = evaluation.score(model, self.settings.task, self.valid_examples, **self.scoring_options())
+        scores = evaluation.score(
+            model, self.settings.task, self.valid_examples, progress=progress, **self.scoring_options()
+        )
         return {name: value for name, value in scores.items() if name not in ("task", "model", "examples")}
 
     def _hold_out(self, share: float | None) -> None:

@@ -34,7 +34,8 @@ PATCHES = 64  # in a new model's picture
 
 
 class Labelling(OnExamples):
-    family, tunable = "bert", TEXT_ENCODERS
+    family = "bert"
+    tunable: tuple[str, ...] = TEXT_ENCODERS
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

@@ -10,12 +10,14 @@ import numpy as np
 
 from mirada import evaluation
 from mirada.errors import InputError
-from mirada.evaluation import Example
+from mirada.evaluation import Example, Layout
+from mirada.evaluation.labelled_tables import first_cells, language_names
 from mirada.inputs import languages
 from mirada.tables.formats import input_format
 from mirada.tables.rows import tell
 from mirada.tasks import translate
 from mirada.tasks.loaded import Loaded
+from mirada.tasks.summarize import SHORT
 from mirada.training.objectives.base import Sample, Samples
 from mirada.training.objectives.examples import LANGUAGE_SAMPLE, OnExamples
 from mirada.training.settings import Settings
@@ -35,7 +37,7 @@ class Rewriting(OnExamples):
     prefix = ""  # what tells T5 its task
 
     def read(self, path: Path) -> list[Example]:
-        layout = self.settings.layout
+        layout = self.layout_of(path)
         reference = layout.reference if path is self.settings.path else self.settings.data.valid_reference
         if reference is None and path.is_file() and input_format(path, layout.format) == "text":
             reference = self.reference_beside(path)
@@ -46,6 +48,9 @@ class Rewriting(OnExamples):
         if path is self.settings.path:
             self.reference = Path(reference) if reference else None
         return examples
+
+    def layout_of(self, path: Path) -> Layout:
+        return self.settings.layout
 
     def reference_beside(self, path: Path) -> Path | None:
         """val.de for val.en, if train.de is for train.en."""
@@ -97,6 +102,16 @@ class Translate(Rewriting):
         self._source = self._source or _language_of(settings.path)
         self._target = self._target or _language_of(self.reference)
 
+    def layout_of(self, path: Path) -> Layout:
+        """Where a header names two languages, --source or --target says which way to go."""
+        layout = self.settings.layout
+        if layout.column or layout.label_column or len(names := language_names(first_cells(path, layout))) != 2:
+            return layout
+        if self._source == languages.code(names[1]) or self._target == languages.code(names[0]):
+            names.reverse()
+        self._source, self._target = map(languages.code, names)
+        return replace(layout, column=names[0], label_column=names[1])
+
     def reference_beside(self, path: Path) -> Path | None:
         if path is not self.settings.path:
             return super().reference_beside(path)
@@ -134,10 +149,13 @@ class Summarize(Rewriting):
     def samples(self, cache: Path) -> tuple[Samples, Samples | None]:
         usual = {"prefix": "summarize: "} if self.model.model_type in T5 else {}
         self.declare("summarization", self.model.task_settings.get("summarization", usual))
+        some = self.model.tokenizer.encode_many([example.input for example in self.examples[:1000]])
+        if sum(len(ids) <= SHORT for ids in some) > len(some) / 20:  # or `summarize` would return them as they are
+            self.model.checkpoint.config.values["task_specific_params"]["summarization"]["min_new_tokens"] = 0
         return super().samples(cache)
 
     def scoring_options(self) -> dict[str, Any]:
-        return super().scoring_options() | {"truncate": bool(self.settings.data.truncate), "min_new_tokens": 0}
+        return super().scoring_options() | {"truncate": bool(self.settings.data.truncate)}
 
 
 def _language_of(path: Path | None) -> str | None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mirada.errors import InputError
+from mirada.evaluation.scoring import Progress
 from mirada.runtime.placement import Placement
 from mirada.tables.rows import tell
 from mirada.tasks.reading import chunks, reading
@@ -84,10 +85,7 @@ class OnText(Objective):
 
 
 class NextToken(OnText):
-    family, tunable, context, muon_rate = "llama", DECODERS, 256, 0.02
-
-    def step_tokens(self, width: int) -> int:
-        return 10 * width
+    family, tunable, context, muon_rate = "llama", DECODERS, 256, 0.04
 
     def runs(self, pieces: Iterator[corpus.Piece]) -> Iterator[list[int]]:
         """Each document ends in the end token, so the model learns to stop."""
@@ -113,7 +111,7 @@ class NextToken(OnText):
 
         return Samples(math.ceil((len(tokens) - 1) / window), len(tokens), draw)
 
-    def score(self, folder: Path, placement: Placement, loss: float) -> dict[str, Any]:
+    def score(self, folder: Path, placement: Placement, loss: float, progress: Progress) -> dict[str, Any]:
         return {"perplexity": math.exp(min(loss, 700))}
 
 
