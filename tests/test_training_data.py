@@ -65,7 +65,7 @@ def drawn(objective):
         ),
         ("translate", ("a.csv", "source,target\nGo on.,Vés.\n"), ("b.tsv", "Go on.\tVés.\tCC-BY 2.0\r\n")),
         ("translate", ("a.csv", "source,target\nGo on.,Vés.\n"), ("b.csv", "id;English;ca\n1;Go on.;Vés.\n")),
-        ("translate", ("a.csv", "source,target\nGo on.,Vés.\n"), ("b.csv", "Català,EN\nVés.,Go on.\n")),
+        ("translate", ("a.csv", "source,target\nGo on.,Vés.\n"), ("b.csv", "My list\n\nCatalà;EN\nVés.;Go on.\n")),
         ("chat", ("a.jsonl", CHAT), ("b.csv", "Pregunta;Respuesta\r\na;b\r\n")),
         (
             "chat",

@@ -1,7 +1,7 @@
 """Tables with one or two columns of input and one of right answers."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +48,9 @@ def read_labelled(task: str, path: Path, layout: Layout) -> Iterator[Example]:
     """The gold value is the cell as the file has it."""
     choices: tuple[str | None, ...] = (layout.column, layout.second_column, layout.label_column)
     roles = list(ROLES[task])
-    first_row = first_cells(path, layout)
+    first_row = _first_row(path, layout)
     header = layout.header and not (task in ("classify", "similarity") and _is_data(first_row))
-    if task == "translate" and header and not any(choices) and (guess := _parallel_columns(path, first_row)):
+    if task == "translate" and header and not any(choices) and (guess := _parallel_columns(path, layout, first_row)):
         choices, header = guess
     optional_pair = task == "classify" and layout.second_column is None and (header or len(first_row) != 3)
     if optional_pair:
@@ -89,7 +89,7 @@ def _opened(path: Path, layout: Layout, wanted: Sequence[Column], header: bool) 
     return read_table(path, wanted=wanted, header=header, **options)
 
 
-def first_cells(path: Path, layout: Layout) -> list[Any]:
+def _first_row(path: Path, layout: Layout) -> list[Any]:
     if input_format(path, layout.format) not in ("csv", "tsv", "xlsx") or not path.is_file():
         return []  # it has no header, or can be read only once
     with _opened(path, layout, [], header=False) as table:
@@ -97,22 +97,28 @@ def first_cells(path: Path, layout: Layout) -> list[Any]:
         return next(filter(None, rows), [])
 
 
-def language_names(cells: list[Any]) -> list[str]:
-    known = {name.lower() for name in (*NAMES, *NAMES.values(), *OTHER_NAMES)}
-    return [text for text in map(as_input, cells) if text.lower() in known]
+def language_columns(path: Path, layout: Layout) -> list[str]:
+    """The two columns that are named after languages, in the file's order; none if there aren't two."""
+    names = tuple(name.lower() for name in (*NAMES, *NAMES.values(), *OTHER_NAMES))
+    if layout.column or layout.label_column or not layout.header or not path.is_file():
+        return []
+    with suppress(InputError), _opened(path, layout, [Column("language", None, names)] * 2, header=True) as table:
+        found = [column for column in table.columns if column.strip().lower() in names]
+        return found if len(found) == 2 else []
+    return []
 
 
-def _parallel_columns(path: Path, cells: list[Any]) -> tuple[tuple[str | None, ...], bool] | None:
+def _parallel_columns(path: Path, layout: Layout, cells: list[Any]) -> tuple[tuple[str | None, ...], bool] | None:
     """Tables of translations often have languages for a header, or none. Gives the columns, and if there is one."""
     texts = [as_input(cell) for cell in cells]
     if any(find_name(text, role[1]) for text in texts for role in ROLES["translate"] if role):
         return None
-    spoken = language_names(cells)
+    spoken = language_columns(path, layout)
     sentences = any(" " in text or text.endswith((".", "!", "?")) for text in texts[:2])
-    if len(spoken) != 2 and len(texts) in (2, 3) and sentences and not is_number(cells[0]):
+    if not spoken and len(texts) in (2, 3) and sentences and not is_number(cells[0]):
         tell(f"{path} seems to have no header, so its second column is taken as the translation of its first.")
         return (None, None, None), False
-    if len(names := spoken if len(spoken) == 2 else texts) != 2:
+    if len(names := spoken or texts) != 2:
         return None
     tell(f"{path}: the column {names[1]!r} is taken as the translation of {names[0]!r}.")
     return (names[0], None, names[1]), True

@@ -2,6 +2,7 @@
 
 import io
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from datetime import timedelta
@@ -88,9 +89,10 @@ class Cluster:
             from torch.distributed.device_mesh import init_device_mesh
             from torch.distributed.fsdp import fully_shard
 
-            whole = list(module.parameters())
+            warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # none is changed in place
+            unsharded = list(module.parameters())
             fully_shard(module, mesh=init_device_mesh(self.device.type, (self.size,)), reshard_after_forward=True)
-            for parameter in set(whole) - set(module.parameters()):  # the checkpoint still knows them, so free them
+            for parameter in set(unsharded) - set(module.parameters()):  # the checkpoint still knows them, so free them
                 parameter.data = torch.empty(0, device=self.device)
 
     def replicated(self, module: nn.Module) -> nn.Module:

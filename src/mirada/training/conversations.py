@@ -71,7 +71,7 @@ def _listed(cell: Any) -> list[dict[str, Any]]:
     messages = []
     for number, message in enumerate(cell, 1):
         role, content = (
-            str(message.get("role", message.get("from"))).lower(),
+            str(message.get("role", message.get("from"))).strip().lower(),
             message.get("content", message.get("value")),
         )
         if (role := ROLES.get(role, role)) not in KNOWN_ROLES:

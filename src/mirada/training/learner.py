@@ -1,7 +1,7 @@
 """A network in training: its weights in place, and the gradient of a step, over any number of parts and processes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -20,8 +20,8 @@ from mirada.training.objectives.base import Objective, Sample
 from mirada.training.optimiser import Optimiser
 from mirada.training.plan import Plan
 
-PART_TOKENS = {"cpu": 4096}  # a step with more is worked through in parts, which bounds the activations' memory
-GPU_PART_TOKENS = 16_384
+CPU_PART_TOKENS, GPU_PART_TOKENS = 4096, 16_384  # a larger step is worked through in parts, to bound its memory
+VALIDATION_TOKENS = 2048
 
 
 class Loss(nn.Module):
@@ -71,16 +71,18 @@ class Learner:
         return float(loss)
 
     @torch.no_grad()
-    def validation_losses(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each batch, the summed terms of the loss and their targets, over all processes."""
-        data = self._objective.valid
+    def validation_loss(self, after_batch: Callable[[], None]) -> float:
+        data, size = self._objective.valid, self._cluster.size
         assert data
         self._loss.eval()
-        batch = max(self._cluster.size, round(self._cluster.size * 2048 * data.count / data.tokens))
+        batch, sums, targets = size * max(1, VALIDATION_TOKENS * data.count // data.tokens), [], []
         for start in range(0, data.count, batch):
             parts, totals = self._parts(data.draw, np.arange(start, min(data.count, start + batch)), 0)
-            sums = torch.stack([self._sums(self._loss, samples) * weight for samples, weight in parts]).sum(0)
-            yield torch.tensor([sum(each) for each in self._cluster.gather(sums.tolist())]), totals.cpu()
+            sums += [(self._sums(self._loss, samples) * weight).tolist() for samples, weight in parts]
+            targets.append(totals.tolist())
+            after_batch()
+        own = float((np.sum(sums, 0) / np.sum(targets, 0).clip(1)).sum())
+        return sum(self._cluster.gather([own])[0])
 
     def export(self, folder: Path) -> None:
         """An ordinary Hugging Face folder, with any LoRA merged in. Every process has to call this."""
@@ -133,7 +135,7 @@ class Learner:
         """
         cluster = self._cluster
         samples = [draw(index, epoch) for index in examples[cluster.rank :: cluster.size].tolist()]
-        most = PART_TOKENS.get(cluster.device.type, GPU_PART_TOKENS)
+        most = CPU_PART_TOKENS if cluster.device.type == "cpu" else GPU_PART_TOKENS
         needed = self._settings.hardware.accumulate or math.ceil(sum(sample.tokens for sample in samples) / most)
         counts, *targets = cluster.gather([min(needed, len(samples)), *self._objective.targets(samples)])
         parts = [samples[start :: int(max(counts))] for start in range(int(max(counts)))]

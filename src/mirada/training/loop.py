@@ -40,10 +40,8 @@ class Loop:
     def __init__(self, objective: Objective, plan: Plan, learner: Learner, cluster: Cluster, folder: RunFolder) -> None:
         self._objective, self._plan, self._learner = objective, plan, learner
         self._cluster, self._folder = cluster, folder
-        self._snapshots, self._report = (
-            Snapshots(folder.checkpoints, cluster),
-            Report(folder.log if cluster.first else None),
-        )
+        self._snapshots = Snapshots(folder.checkpoints, cluster)
+        self._report = Report(folder.log if cluster.first else None)
         self.at = Position()
         self._snapshots.load(learner.optimiser.state(), vars(self.at))
         self._saved_step, self._saved_at = self.at.step, self.at.seconds
@@ -67,7 +65,7 @@ class Loop:
                 at.step += 1
                 when = {"step": at.step, "epoch": round(at.step / plan.epoch_steps, 4), "seconds": round(at.seconds, 2)}
                 self._report.step(progress, **when, loss=loss, learning_rate=share * plan.rate, gradient_norm=norm)
-            if not self._objective.valid:
+            if not self._objective.valid:  # nothing else would show that the last update was sound
                 self._require_finite(sum(self._cluster.gather([learner.gradient(at.step)])[0]))
             self._validate(1.0)
 
@@ -91,12 +89,7 @@ class Loop:
         self._pause()
         started = at.seconds
         if objective.valid:
-            sums: Any = 0
-            targets: Any = 0
-            for more_sums, more_targets in self._learner.validation_losses():
-                sums, targets = sums + more_sums.double(), targets + more_targets.double()
-                self._pause()
-            scores["valid_loss"] = float((sums / targets.clamp(min=1)).sum())
+            scores["valid_loss"] = self._learner.validation_loss(self._pause)
             self._require_finite(scores["valid_loss"])
         best = self._cluster.once(lambda: folder.record()["best"])
         if objective.metric or objective.is_better(scores, best):
@@ -108,9 +101,8 @@ class Loop:
 
         def judge() -> None:
             if objective.valid:
-                scores.update(
-                    objective.score(folder.candidate, self._cluster.placement, scores["valid_loss"], give_way)
-                )
+                loss = scores["valid_loss"]
+                scores.update(objective.score(folder.candidate, self._cluster.placement, loss, give_way))
             if better := objective.is_better(scores, best):
                 move_into_place(folder.candidate, folder.path)
                 folder.note(best={"step": at.step, **scores})

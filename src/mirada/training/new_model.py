@@ -12,8 +12,8 @@ from mirada.training.settings import PRESETS, Settings
 from mirada.training.vocabulary import Survey, new_tokenizer
 
 # Layers and width. With no size given, a model is the largest of these that its data and its time can repay.
-LADDER = [(2, 64), (2, 96), (3, 96), (3, 128), (4, 128), (4, 160), (3, 192), (4, 192), (4, 256), (6, 256), (8, 384)]
-PARAMETERS_PER_TOKEN, PARAMETERS_PER_ROOT_SECOND, USUAL_SECONDS = 2.0, 80_000, 900
+LADDER = [(2, 64), (2, 96), (3, 96), (3, 128), (4, 128), (4, 160), (4, 192), (4, 256), (6, 256), (8, 384)]
+PARAMETERS_PER_TOKEN, PARAMETERS_PER_ROOT_SECOND, USUAL_SECONDS = 2.0, 55_000, 900
 PICTURE_SIDE, PATCH_SIDE = 64, 8
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from mirada import evaluation
 from mirada.errors import InputError
 from mirada.evaluation import Example, Layout
-from mirada.evaluation.labelled_tables import first_cells, language_names
+from mirada.evaluation.labelled_tables import language_columns
 from mirada.inputs import languages
 from mirada.tables.formats import input_format
 from mirada.tables.rows import tell
@@ -105,11 +105,12 @@ class Translate(Rewriting):
     def layout_of(self, path: Path) -> Layout:
         """Where a header names two languages, --source or --target says which way to go."""
         layout = self.settings.layout
-        if layout.column or layout.label_column or len(names := language_names(first_cells(path, layout))) != 2:
+        if not (names := language_columns(path, layout)):
             return layout
         if self._source == languages.code(names[1]) or self._target == languages.code(names[0]):
             names.reverse()
         self._source, self._target = map(languages.code, names)
+        tell(f"{path}: the column {names[1]!r} is taken as the translation of {names[0]!r}.")
         return replace(layout, column=names[0], label_column=names[1])
 
     def reference_beside(self, path: Path) -> Path | None:
