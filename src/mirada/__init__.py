@@ -3,12 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mirada.errors import CheckpointError, InputError, MiradaError, ResourceError
+from mirada.errors import CheckpointError, InputError, MiradaError, ResourceError, TrainingError
 
 if TYPE_CHECKING:
     from mirada import nn, views
     from mirada.model import Model, load
     from mirada.tasks.results import Answer, Box, Entity, Generation, Label
+    from mirada.training.run import Trained, train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,8 +23,11 @@ __all__ = [
     "MiradaError",
     "Model",
     "ResourceError",
+    "Trained",
+    "TrainingError",
     "load",
     "nn",
+    "train",
     "views",
 ]
 
@@ -32,6 +36,8 @@ def __getattr__(name: str) -> Any:
     """PyTorch takes over a second to import, so it waits until something needs it."""
     if name in ("nn", "views"):
         return import_module(f"mirada.{name}")
+    if name in ("train", "Trained"):
+        return getattr(import_module("mirada.training.run"), name)
     if name in __all__:
         return getattr(import_module("mirada.model" if name in ("Model", "load") else "mirada.tasks.results"), name)
     raise AttributeError(f"module 'mirada' has no attribute {name!r}")

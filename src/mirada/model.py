@@ -25,6 +25,7 @@ from mirada.tasks import (
     likelihood,
     logits,
     pictures,
+    segment,
     summarize,
     translate,
 )
@@ -147,6 +148,10 @@ class Model:
     def detect(self, image: Any, threshold: float = 0.9) -> Any:
         """A `Box` for each object whose score is above `threshold`, best first."""
         return self._each("detect", image, lambda model, many, _: pictures.detect(model, many, threshold))
+
+    def segment(self, image: Any) -> Any:
+        """A label for each pixel: an array [y, x] of positions in `info()["labels"]`."""
+        return self._each("segment", image, lambda model, many, _: segment.segment(model, many))
 
     def perplexity(self, text: Any) -> Any:
         return self._each("perplexity", text, lambda model, many, _: [likelihood.perplexity(model, t) for t in many])

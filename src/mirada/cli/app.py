@@ -15,6 +15,8 @@ from mirada.cli.embed_command import embed
 from mirada.cli.evaluate_command import evaluate
 from mirada.cli.flags import expanded
 from mirada.cli.info_command import info
+from mirada.cli.segment_command import segment
+from mirada.cli.train_command import train
 
 COMMANDS: list[Callable[..., Any]] = [
     writing.generate,
@@ -30,9 +32,11 @@ COMMANDS: list[Callable[..., Any]] = [
     reading.next_sentence,
     reading.perplexity,
     detect,
+    segment,
     looking.look,
     looking.tokenize,
     looking.lab,
+    train,
     evaluate,
     info,
 ]
