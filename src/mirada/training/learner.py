@@ -20,7 +20,8 @@ from mirada.training.objectives.base import Objective, Sample
 from mirada.training.optimiser import Optimiser
 from mirada.training.plan import Plan
 
-CPU_PART_TOKENS, GPU_PART_TOKENS = 4096, 16_384  # a larger step is worked through in parts, to bound its memory
+CPU_PART_BYTES, GPU_PART_BYTES = 2e9, 8e9  # of activations; a larger step is worked through in parts
+KEPT_BY_A_BLOCK, KEPT_BY_THE_LOSS = 22, 3  # for each token, about: vectors as wide as the model, and rows of logits
 VALIDATION_TOKENS = 2048
 
 
@@ -47,9 +48,12 @@ class Learner:
         rules = {name: plan.rule(kinds[name], not self._checkpoint.stores(each)) for name, each in learning.items()}
         self.size = sum(each.numel() for each in self.network.parameters())
         self.learning_size = sum(each.numel() for each in learning.values())
+        self._token_bytes = self._activation_bytes()
         if cluster.device.type == "cpu":
             needed = (4 * self.size + 12 * self.learning_size) // (cluster.size if cluster.sharded else 1)
-            require_memory(needed, "Training this model", "choose a smaller one, or fine-tune with --lora")
+            needed += self._token_bytes * objective.train.tokens // objective.train.count
+            advice = "choose a smaller one, or try --lora, --activation-checkpointing or a shorter --context"
+            require_memory(needed, "Training this model", advice)
         self._fill(kinds)
         self.optimiser = Optimiser({name: self.network.get_parameter(name) for name in learning}, rules, cluster)
         self._together: Any = cluster.replicated(self._loss)
@@ -114,6 +118,14 @@ class Learner:
 
                 module.forward = partial(checkpoint, module.forward, use_reentrant=False)  # type: ignore[method-assign]
 
+    def _activation_bytes(self) -> int:
+        """Roughly what one token keeps until its gradient is known."""
+        blocks = sum(isinstance(module, Block) for module in self.network.modules())
+        recomputed = self._settings.hardware.activation_checkpointing
+        vectors = blocks + KEPT_BY_A_BLOCK if recomputed else blocks * KEPT_BY_A_BLOCK
+        logits = 0 if self._objective.heads else len(self._objective.network.head.weight)
+        return 4 * (vectors * self._objective.width + KEPT_BY_THE_LOSS * logits)
+
     def _fill(self, kinds: dict[str, Role]) -> None:
         """A block is sharded as soon as it is filled, so no process ever holds the whole of a sharded model."""
         waiting = {parameter: name for name, parameter in self.network.named_parameters()}
@@ -135,7 +147,7 @@ class Learner:
         """
         cluster = self._cluster
         samples = [draw(index, epoch) for index in examples[cluster.rank :: cluster.size].tolist()]
-        most = CPU_PART_TOKENS if cluster.device.type == "cpu" else GPU_PART_TOKENS
+        most = (CPU_PART_BYTES if cluster.device.type == "cpu" else GPU_PART_BYTES) / self._token_bytes
         needed = self._settings.hardware.accumulate or math.ceil(sum(sample.tokens for sample in samples) / most)
         counts, *targets = cluster.gather([min(needed, len(samples)), *self._objective.targets(samples)])
         parts = [samples[start :: int(max(counts))] for start in range(int(max(counts)))]
