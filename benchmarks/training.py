@@ -23,7 +23,7 @@ DISTILBERT = "distilbert/distilbert-base-uncased"
 
 
 def command(*arguments: object) -> list[str]:
-    return [sys.executable, "-m", "mirada", "train", *map(str, arguments), "--json"]
+    return [sys.executable, "-m", "mirada", "train", "--json", *map(str, arguments)]
 
 
 def timed(arguments: list[str]) -> dict[str, Any]:
@@ -99,10 +99,10 @@ def step(data: Path, work: Path) -> dict[str, Any]:
 
 def kills(data: Path, work: Path) -> dict[str, Any]:
     """One run is killed again and again: mostly among its steps and checkpoints, and sometimes as it starts."""
-    options = ("--preset", "tiny", "--batch-size", 4, "--steps", 400, "--dropout", 0.1, "--validate-every", 25)
+    options = ("--preset", "tiny", "--batch-size", 4, "--steps", 500, "--dropout", 0.1, "--validate-every", 25)
     train, _ = shakespeare(data, work)
     train.write_text(train.read_text()[:30_000])
-    arguments = command("lm", train, *options, "--context", 32, "--save-every", 2, "--resume", "--out")
+    arguments = command("lm", train, *options, "--context", 32, "--save-every", 2, "--threads", 1, "--resume", "--out")
     timed([*arguments, str(work / "unbroken")])
     draw, log, landed = random.Random(0), work / "killed/metrics.jsonl", []
     for kill in range(KILLS):
