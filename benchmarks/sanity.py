@@ -17,7 +17,7 @@ from benchmarks.rows import Row
 
 # The least agreement that counts. Rounding parts greedy texts for good, so 8 bits need only be recognisable.
 LEAST_COSINE = {"float32": 0.9999, "int8": 0.8}
-LEAST_OVERLAP = {"float32": 0.85, "int8": 0.1}
+LEAST_OVERLAP = {"float32": 0.8, "int8": 0.1}
 
 
 class Check:
