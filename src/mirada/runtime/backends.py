@@ -1,6 +1,7 @@
 """The two places where weights can live and a forward pass can run."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -105,13 +106,19 @@ class Plain:
                 return [self.graphs.run(forward, batch, *inputs).float().cpu().numpy()]
         like = next(self._network.parameters())  # the user may have moved the network
         tensors = [torch.tensor(x).to(like.device, like.dtype if x.dtype.kind == "f" else None) for x in inputs]
-        threads_before = torch.get_num_threads()
-        torch.set_num_threads(self.threads)
-        try:
-            with torch.no_grad():
-                return [output.float().cpu().numpy() for output in _listed(forward(*tensors, ops=BatchOps(batch)))]
-        finally:
-            torch.set_num_threads(threads_before)
+        with torch_threads(self.threads), torch.no_grad():
+            return [output.float().cpu().numpy() for output in _listed(forward(*tensors, ops=BatchOps(batch)))]
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """PyTorch's thread count is the whole process's, so the user's own is put back."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _listed(outputs: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mirada.nn import Block
 from mirada.ops import Heads, PlainOps, ScoreBias
 from mirada.ops.plain import split_heads
-from mirada.runtime.backends import Plain
+from mirada.runtime.backends import Plain, torch_threads
 from mirada.runtime.engine import Engine, Inputs, Reading
 
 
@@ -39,7 +39,7 @@ class Recorder(PlainOps):
 
     def read(self, reading: Reading) -> None:
         network = self._engine.network
-        with self._engine.lock, torch.no_grad(), self._watching(), _threads(self._engine.placement.threads):
+        with self._engine.lock, torch.no_grad(), self._watching(), torch_threads(self._engine.threads):
             if reading.source:
                 network.remember(*self._tensors(reading.source), ops=self)
             (getattr(network, "hidden", None) or network.decoder)(*self._tensors(reading.inputs), ops=self)
@@ -107,16 +107,6 @@ class Recorder(PlainOps):
     def _tensors(self, inputs: Inputs) -> list[Tensor]:
         like = next(self._engine.network.parameters()) if self._on_pytorch else torch.empty(0)
         return [torch.tensor(x).to(like.device, like.dtype if x.dtype.kind == "f" else None) for x in inputs]
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def _array(x: Tensor) -> np.ndarray:

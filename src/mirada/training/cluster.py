@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from mirada.errors import MiradaError
 from mirada.machine import usable_cores
+from mirada.runtime.backends import torch_threads
 from mirada.runtime.placement import Placement
 from mirada.training.settings import Hardware
 
@@ -42,8 +43,7 @@ class Cluster:
     def joined(self) -> Iterator[None]:
         """Leaves the process as it was found, with its threads and its random numbers."""
         with ExitStack() as stack:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(self.placement.threads)
+            stack.enter_context(torch_threads(self.placement.threads))
             stack.callback(torch.set_rng_state, torch.get_rng_state())
             if self.device.type == "cuda" and self.device.index is not None:
                 stack.enter_context(torch.cuda.device(self.device))
