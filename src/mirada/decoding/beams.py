@@ -52,7 +52,7 @@ class BeamSearch(Search):
             logits -= normalisers.astype(np.float32)[:, None]
             normalisers = np.zeros(len(live))
         for branch, scores in zip(live, logits, strict=True):
-            self._apply_rules(scores, branch.ids)
+            self.apply_rules(scores, branch.ids)
         if options.do_sample:
             return self._draw(logits, per_beam * options.num_beams, per_beam)
         if options.renormalize_logits:

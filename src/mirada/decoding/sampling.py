@@ -49,7 +49,7 @@ class Sampling(Search):
     def choose(self, branch: Branch, ids: np.ndarray, logits: np.ndarray) -> tuple[int | None, float]:
         """The token after `ids`, or None if the rules ban all, and by how many logits it beat the next best."""
         scores = logits if only_bans(self.options) else logits.copy()
-        self._apply_rules(scores, ids)
+        self.apply_rules(scores, ids)
         if not self.options.do_sample:
             best = select.best(scores, 2).tolist()
             return best[0] if best else None, float(scores[best[0]] - scores[best[1]]) if len(best) > 1 else math.inf

@@ -50,6 +50,13 @@ def normalisers(logits: np.ndarray, threads: int) -> np.ndarray:
     return found
 
 
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    """How many tokens two sequences start with in common."""
+    most = min(len(first), len(second))
+    differences = (first[:most] != second[:most]).nonzero()[0]
+    return int(differences[0]) if len(differences) else most
+
+
 @dataclass(eq=False)
 class Branch:
     """One continuation of a prompt."""
@@ -91,7 +98,7 @@ class Search(ABC):
             branch.state.release()
         self.live = []
 
-    def _apply_rules(self, scores: np.ndarray, ids: np.ndarray) -> None:
+    def apply_rules(self, scores: np.ndarray, ids: np.ndarray) -> None:
         apply_rules(scores, ids, self.options, self.prompt_length, self.limit)
 
     def _finish_reason(self, token: int, text: TextStream, length: int) -> str | None:
