@@ -22,7 +22,7 @@ MANY_ENDS = list(range(40, 70))  # so that random text ends soon
 
 
 def slots_in_use(model):
-    model._loaded.engine.keep(None)  # an earlier chat's
+    model._loaded.engine.prefixes.clear()  # an earlier chat's
     return model._loaded.engine.cache.slots_in_use
 
 

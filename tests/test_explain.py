@@ -36,7 +36,7 @@ def models(saved, llama):
 @given(st.integers(0, 1), OPTIONS)
 def test_an_explanation_is_of_what_generate_does(models, which, options):
     model = models[which]
-    model._loaded.engine.keep(None)  # an earlier chat's cache
+    model._loaded.engine.prefixes.clear()  # an earlier chat's cache
     explanation = model.explain("Tea?", compare=False, **options)
     assert explanation.result == model.generate("Tea?", **options)
     assert [step.id for step in explanation.steps] == explanation.token_ids

@@ -5,6 +5,7 @@ import multiprocessing
 import numpy as np
 import pytest
 import torch
+from formulas import patterns
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import logsumexp
@@ -12,7 +13,7 @@ from scipy.special import logsumexp
 from mirada import InputError, nn
 from mirada.ops import Heads, Mask, Rotation, ScoreBias
 from mirada.ops.batch import Batch, Context
-from mirada.ops.cache import Cache, CachedSequence
+from mirada.ops.cache import Cache, CachedSequence, Sums
 from mirada.ops.cpu import select
 from mirada.ops.cpu.packing import Packer
 from mirada.ops.cpu.program import Variable
@@ -162,9 +163,9 @@ def test_rotate(lengths, half, heads):
 @st.composite
 def attention_layers(draw, causal):
     kv_heads, group, size = draw(st.integers(1, 2)), draw(st.sampled_from([1, 3, 7])), draw(st.integers(1, 140))
-    heads = Heads(
-        kv_heads * group, kv_heads, size, size**-0.5, Mask(draw(causal), draw(st.none() | st.integers(1, 90)))
-    )
+    linear = draw(st.sampled_from([False, False, False, True]))
+    mask = Mask(draw(causal), **({} if linear else draw(patterns)))
+    heads = Heads(kv_heads * group, kv_heads, size, size**-0.5, mask, linear)
     bias = draw(
         st.sampled_from([None, ScoreBias(normal(heads.count, 21), True, 10), ScoreBias(normal(heads.count, 99), False)])
     )
@@ -186,11 +187,11 @@ def test_attention(layer, lengths):
 @given(attention_layers(st.just(True)), st.lists(st.integers(1, 70), min_size=2, max_size=5), st.integers(1, 5))
 def test_attention_through_the_cache_gives_the_same_bits_however_it_is_fed(layer, steps, threads):
     heads, forward = layer
-    inputs, cache = queries_keys_values(heads, sum(steps)), Cache()
+    inputs, cache, sums = queries_keys_values(heads, sum(steps)), Cache(), [Sums()]
     sequence, neighbour, pieces = CachedSequence(cache), CachedSequence(cache), []
     for step, part in zip(steps, zip(*(x.split(steps) for x in inputs), strict=True), strict=True):
         neighbour.extend(40)
-        batch = Batch([step], Context(cache, [sequence.extend(step)]))
+        batch = Batch([step], Context(cache, [sequence.extend(step)], sums))
         pieces.append(on_kernels(forward, batch, *part, threads=threads))
     np.testing.assert_array_equal(np.concatenate(pieces), on_kernels(forward, Batch([sum(steps)]), *inputs))
 

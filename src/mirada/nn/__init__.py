@@ -9,11 +9,11 @@ kernels down the very same code.
 
 from mirada.nn.block import Block, add_and_norm
 from mirada.nn.detection import Detector, ResNet
-from mirada.nn.dot_product import attention
+from mirada.nn.dot_product import attention, linear_attention
 from mirada.nn.embeddings import MaskDroppingEmbedding, PaddingAwareEmbedding, PatchEmbedding, TokenEmbedding
 from mirada.nn.heads import Head, output_layer
 from mirada.nn.layers import Embedding, FeedForward, LayerNorm, Linear, RMSNorm
-from mirada.nn.multi_head import MultiHeadAttention
+from mirada.nn.multi_head import MultiHeadAttention, use_attention
 from mirada.nn.networks import Encoder, EncoderDecoder, LanguageModel, RereadingClassifier, Transformer
 from mirada.nn.positions import (
     LearnedPositions,
@@ -54,7 +54,9 @@ __all__ = [
     "Transformer",
     "add_and_norm",
     "attention",
+    "linear_attention",
     "output_layer",
     "positional_encoding",
     "rotary_frequencies",
+    "use_attention",
 ]

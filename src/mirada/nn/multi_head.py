@@ -1,6 +1,7 @@
-"""Multi-head attention: self, masked, grouped-query and cross."""
+"""Multi-head attention: self, masked, grouped-query, cross, sparse and linear."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import nn
 
@@ -8,13 +9,17 @@ from mirada.errors import InputError
 from mirada.nn.layers import Linear
 from mirada.nn.positions import RotaryPositions
 from mirada.ops import PLAIN, Heads, Mask, Ops, Rows, ScoreBias
+from mirada.ops.mask import BLOCK
+
+NO_SCORES = "Linear attention has no scores, so positions can't be a score bias, as they are in T5 and ALiBi"
 
 
 class MultiHeadAttention(nn.Module):
     """Concat(head₁, …, head_h) W^O, where headᵢ = attention(x Wᵢ^Q, x Wᵢ^K, x Wᵢ^V).
 
     causal      a token sees only itself and earlier tokens
-    window      a token sees only tokens that are fewer than this many positions away
+    window      with `global_tokens`, `stride` and `block`, makes it sparse, as in `attention`
+    linear      `linear_attention` replaces `attention`; it has no weights to drop out, and no scale
     cross       keys and values come from `memory`, an encoder's output, and not from x
     kv_heads    groups of query heads share this many key-value heads, which shrinks the cache
     rotary      positions, applied to queries and keys
@@ -29,6 +34,10 @@ class MultiHeadAttention(nn.Module):
         *,
         causal: bool = False,
         window: int | None = None,
+        global_tokens: int = 0,
+        stride: int | None = None,
+        block: int = BLOCK,
+        linear: bool = False,
         cross: bool = False,
         kv_heads: int | None = None,
         head_size: int | None = None,
@@ -47,7 +56,8 @@ class MultiHeadAttention(nn.Module):
         if heads % kv_heads:
             raise InputError(f"{heads} query heads can't share {kv_heads} key-value heads evenly")
         size = head_size or width // heads
-        self.heads = Heads(heads, kv_heads, size, size**-0.5 if scale is None else scale, Mask(causal, window))
+        mask = Mask(causal, window, global_tokens, stride, block)
+        self.heads = Heads(heads, kv_heads, size, size**-0.5 if scale is None else scale, mask, linear)
         self.cross, self.weight_dropout = cross, weight_dropout
 
         # One matrix holds the projections of all heads, side by side.
@@ -75,6 +85,10 @@ class MultiHeadAttention(nn.Module):
         cross = self.cross or memory is not None
         if cross and memory is None and ops is PLAIN:
             raise InputError("Cross-attention needs `memory`, the tokens to attend to")
+        if cross and (self.heads.linear or self.heads.mask.global_tokens or self.heads.mask.stride):
+            raise InputError("Cross-attention takes no global_tokens or stride, and can't be linear")
+        if bias and self.heads.linear:
+            raise InputError(NO_SCORES)
 
         placed = _placed(x, places, ops)
         q = self.query(placed, ops=ops)  # [..., token, head × size]
@@ -100,6 +114,25 @@ class MultiHeadAttention(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.heads.count} heads of {self.heads.size}"
+
+
+def use_attention(
+    network: nn.Module,
+    *,
+    window: int | None = None,
+    global_tokens: int = 0,
+    stride: int | None = None,
+    block: int = BLOCK,
+    linear: bool = False,
+) -> None:
+    """Make all of a network's self-attention sparse, linear or, with no option, exact. No parameter changes."""
+    if linear and any(getattr(module, "score_bias", None) for module in network.modules()):
+        raise InputError(NO_SCORES)
+    crossing = {getattr(module, "cross_attention", None) for module in network.modules()}
+    for layer in network.modules():
+        if isinstance(layer, MultiHeadAttention) and not layer.cross and layer not in crossing:
+            mask = Mask(layer.heads.mask.causal, window, global_tokens, stride, block)
+            layer.heads = replace(layer.heads, mask=mask, linear=linear)
 
 
 def _placed(x: Rows, places: Rows, ops: Ops) -> Rows:

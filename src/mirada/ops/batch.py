@@ -5,7 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from mirada.ops.cache import Cache
+from mirada.errors import InputError
+from mirada.ops.cache import Cache, Sums
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,12 @@ class Context:
 
     cache: Cache
     slots: list[np.ndarray]
+    sums: list[Sums] | None = None  # only if there is linear attention
+
+    def sums_of(self, sequence: int) -> Sums:
+        if self.sums is None:
+            raise InputError("The network's attention became linear while a text was under way; start it again")
+        return self.sums[sequence]
 
     def newest(self, lengths: list[int]) -> np.ndarray:
         """The slot of each row of the batch."""

@@ -15,7 +15,9 @@ from mirada.ops.interface import Heads
 from mirada.ops.slabs import Slabs
 
 RESERVE = 16  # slots that a sequence takes at a time, so that its tokens stay neighbours in memory
+LEAST_GROWTH = 256  # slots
 KEPT_WHEN_IDLE = 128 * 2**20  # bytes; fresh memory costs page faults, so a small pool outlives its sequences
+SUMS_ALIGNMENT = 16  # floats, so that the kernels move whole vectors
 NO_SLOTS = np.empty(0, np.int64)
 
 
@@ -30,6 +32,10 @@ class Cache:
     @property
     def slots_in_use(self) -> int:
         return int(np.count_nonzero(self._references))
+
+    @property
+    def free_slots(self) -> int:
+        return len(self._references) - self.slots_in_use
 
     def storage(
         self, layer: Hashable, heads: Heads, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
@@ -48,11 +54,17 @@ class Cache:
             self._layers[layer] = old = new
         return old
 
+    def expect(self, count: int) -> None:
+        """Grow once for this many more slots. Growing in steps would copy the pool each time, and overshoot."""
+        with self.lock:
+            if (missing := count - self.free_slots) > 0:
+                self._grow(max(missing + LEAST_GROWTH, len(self._references) // 2))
+
     def take(self, count: int) -> np.ndarray:
         with self.lock:
             free = np.flatnonzero(self._references == 0)
             if len(free) < count:
-                self._grow(max(count - len(free), len(self._references) // 2, 256))
+                self._grow(max(count - len(free), len(self._references) // 2, LEAST_GROWTH))
                 free = np.flatnonzero(self._references == 0)
             slots = free[:count].copy()
             self._references[slots] = 1
@@ -111,3 +123,31 @@ class CachedSequence:
 
     def release(self) -> None:
         self.truncate(0)
+
+
+class Sums:
+    """All that linear attention keeps of one sequence, however long: Σ φ(k) vᵀ, and beside it Σ φ(k), in each layer."""
+
+    def __init__(self, layers: dict[Hashable, Tensor] | None = None) -> None:
+        self._layers = layers or {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(sums.nbytes for sums in self._layers.values())
+
+    @staticmethod
+    def columns(size: int) -> int:
+        return size + SUMS_ALIGNMENT - size % SUMS_ALIGNMENT
+
+    def of(self, layer: Hashable, heads: Heads, device: torch.device | str = "cpu") -> Tensor:
+        """[kv head, size, size + 1], as a view of rows that are `columns` long."""
+        if layer not in self._layers:
+            shape = heads.kv_count, heads.size, self.columns(heads.size)
+            self._layers[layer] = torch.zeros(shape, dtype=torch.float32, device=device)
+        return self._layers[layer][..., : heads.size + 1]
+
+    def fork(self) -> "Sums":
+        return Sums({layer: sums.clone() for layer, sums in self._layers.items()})
+
+    def release(self) -> None:
+        self._layers = {}

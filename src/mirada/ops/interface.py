@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from mirada.errors import InputError
+from mirada.ops.mask import Mask
+
 # One row for each token: a tensor [..., token, width] for PyTorch, and a stand-in for one while the kernels record.
 Rows: TypeAlias = Any
 
@@ -25,20 +28,6 @@ def on_device(constant: Tensor, device: torch.device) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Mask:
-    """Which keys a query sees. It is a description, so that no n × n matrix has to exist."""
-
-    causal: bool = False  # none after the query
-    window: int | None = None  # only those fewer than this many positions away
-
-    def allows(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
-        """[..., query], [..., key] -> booleans [..., query, key]"""
-        behind = query_positions[..., :, None] - key_positions[..., None, :]
-        allowed = behind >= 0 if self.causal else torch.ones_like(behind, dtype=torch.bool)
-        return allowed & (behind.abs() < self.window) if self.window else allowed
-
-
-@dataclass(frozen=True)
 class Heads:
     """The shape and rules of one attention layer."""
 
@@ -47,6 +36,11 @@ class Heads:
     size: int
     scale: float
     mask: Mask
+    linear: bool = False  # a key's weight is φ(q)·φ(k), where the usual one is exp(q·k × scale)
+
+    def __post_init__(self) -> None:
+        if self.linear and self.mask.sparse:
+            raise InputError("Linear attention sums over all keys, so it takes no window, global_tokens or stride")
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +114,7 @@ class Ops(Protocol):
         """softmax(q kᵀ × scale + bias) v, for each head. `layer` names this layer's part of the cache.
 
         With a cache, self-attention adds k and v to it and sees all of it; `cross` sees what `remember` left there.
+        Linear attention has no scores, and so no bias or dropout, and caches only its sums.
         """
 
     def remember(self, layer: Hashable, heads: Heads, k: Rows, v: Rows) -> None:

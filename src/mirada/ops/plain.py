@@ -10,7 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mirada.ops.batch import Batch, Context
-from mirada.ops.interface import Heads, Mask, Rotation, ScoreBias, on_device
+from mirada.ops.interface import Heads, Rotation, ScoreBias, on_device
+from mirada.ops.linear_attention import attend_linearly
+from mirada.ops.mask import Mask
+from mirada.ops.tiles import LONG_CHUNK, Keys, in_chunks, seen_keys
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -94,10 +97,11 @@ class PlainOps:
         query_positions = self.positions(q)
         key_positions = torch.arange(k.shape[-2], device=k.device) if cross else query_positions
         q, k, v = (split_heads(x, heads) for x in (q, k, v))
-        if real is None and bias is None and heads.mask == Mask(heads.mask.causal):  # PyTorch needs no matrix for these
+        if heads.linear:
+            return attend_linearly(q, k, v, heads.mask.causal, real)[0]
+        if real is None and bias is None and needs_no_matrix(heads.mask, q, k, dropout):
             return mix(q, k, v, heads, dropout_p=dropout, is_causal=heads.mask.causal)
-        mask = score_mask(heads, bias, query_positions, key_positions, real, q.dtype)
-        return mix(q, k, v, heads, dropout_p=dropout, attn_mask=mask)
+        return mix_masked(heads, q, query_positions, Keys(k, v, key_positions, real), bias, dropout)
 
     def remember(self, layer: Hashable, heads: Heads, k: Tensor, v: Tensor) -> None:
         raise TypeError("Only a batch with a cache can remember; pass `memory` to cross-attention instead")
@@ -134,6 +138,8 @@ class BatchOps(PlainOps):
         bias: ScoreBias | None = None,
         dropout: float = 0.0,
     ) -> Tensor:
+        if heads.linear:
+            return self._attend_linearly(layer, heads, q, k, v)
         context = self.batch.memory if cross else self.batch.past
         if context is None:
             slots, keys, values = self.batch.own_rows, split_heads(k, heads), split_heads(v, heads)
@@ -144,19 +150,16 @@ class BatchOps(PlainOps):
             keys, values = context.cache.storage(layer, heads, q.dtype, q.device).unbind(2)  # [kv head, slot, size]
 
         # Sequences with equally many queries go together, so only keys are padded.
-        groups = defaultdict(list)
-        for sequence, length in enumerate(self.batch.lengths):
-            groups[length].append(sequence)
         mixed, positions, tensor = torch.empty_like(q), self.positions(q), partial(torch.as_tensor, device=q.device)
-        for group in groups.values():
+        for group in self._equally_long():
             rows = tensor(np.stack([self.batch.own_rows[sequence] for sequence in group]))
             counts = [len(slots[sequence]) for sequence in group]
-            seen = tensor(np.stack([np.resize(slots[sequence], max(counts)) for sequence in group]))
-            key_positions = torch.arange(max(counts), device=q.device)
-            real = key_positions < tensor(counts)[:, None]
-            mask = score_mask(heads, bias, positions[rows], key_positions, real, q.dtype)
-            k, v = keys[:, seen].transpose(0, 1), values[:, seen].transpose(0, 1)
-            mixed[rows] = mix(split_heads(q[rows], heads), k, v, heads, attn_mask=mask)
+            starts = [self.batch.starts[sequence] for sequence in group]
+            reached = seen_keys(heads.mask, min(starts), max(starts) + rows.shape[1] - 1, max(counts))
+            seen = tensor(np.stack([slots[sequence].take(reached, mode="wrap") for sequence in group]))
+            k, v, key_positions = keys[:, seen].transpose(0, 1), values[:, seen].transpose(0, 1), tensor(reached)
+            gathered = Keys(k, v, key_positions, key_positions < tensor(counts)[:, None])
+            mixed[rows] = mix_masked(heads, split_heads(q[rows], heads), positions[rows], gathered, bias)
         return mixed
 
     def remember(self, layer: Hashable, heads: Heads, k: Tensor, v: Tensor) -> None:
@@ -168,6 +171,24 @@ class BatchOps(PlainOps):
 
     def wanted(self, x: Tensor) -> Tensor:
         return x if self.batch.wanted is None else x[torch.as_tensor(self.batch.wanted, device=x.device)]
+
+    def _equally_long(self) -> list[list[int]]:
+        groups = defaultdict(list)
+        for sequence, length in enumerate(self.batch.lengths):
+            groups[length].append(sequence)
+        return list(groups.values())
+
+    def _attend_linearly(self, layer: Hashable, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        mixed, past = torch.empty_like(q), self.batch.past
+        for group in self._equally_long():
+            rows = torch.as_tensor(np.stack([self.batch.own_rows[sequence] for sequence in group]), device=q.device)
+            kept = [past.sums_of(sequence).of(layer, heads, q.device) for sequence in group] if past else []
+            queries, keys, values = (split_heads(x[rows], heads) for x in (q, k, v))
+            earlier = torch.stack(kept) if kept else None
+            mixed[rows], sums = attend_linearly(queries, keys, values, heads.mask.causal, sums=earlier)
+            for old, new in zip(kept, sums, strict=False):
+                old.copy_(new)
+        return mixed
 
     def _store(self, context: Context, layer: Hashable, heads: Heads, k: Tensor, v: Tensor) -> None:
         slots = torch.as_tensor(context.newest(self.batch.lengths), device=k.device)
@@ -189,11 +210,34 @@ def mix(
     dropout_p: float = 0.0,
     is_causal: bool = False,
 ) -> Tensor:
+    if q.ndim == k.ndim == 3:  # without a batch, PyTorch would hold the matrix of scores
+        return mix(q[None], k[None], v[None], heads, attn_mask, dropout_p, is_causal)[0]
     grouped = heads.count != heads.kv_count
+    if attn_mask is not None and attn_mask.ndim == 3:  # likewise
+        attn_mask = attn_mask[None]
     mixed = F.scaled_dot_product_attention(
         q, k, v, attn_mask, dropout_p, is_causal, scale=heads.scale, enable_gqa=grouped
     )
     return mixed.transpose(-3, -2).flatten(-2)
+
+
+def needs_no_matrix(mask: Mask, q: Tensor, k: Tensor, dropout: float) -> bool:
+    """Whether PyTorch's own tiled kernel does the whole job. On a CPU it knows no dropout."""
+    longest = max(q.shape[-2], k.shape[-2])
+    sees_all = not mask.sparse or (mask.window or 0) >= longest
+    return sees_all and not (dropout and q.is_cpu and longest > LONG_CHUNK)
+
+
+def mix_masked(
+    heads: Heads, q: Tensor, positions: Tensor, keys: Keys, bias: ScoreBias | None = None, dropout: float = 0.0
+) -> Tensor:
+    """`mix` under any mask, of which only a chunk exists at a time."""
+
+    def attend(q: Tensor, positions: Tensor, keys: Keys) -> Tensor:
+        mask = score_mask(heads, bias, positions, keys.positions, keys.real, q.dtype)
+        return mix(q, keys.k, keys.v, heads, mask, dropout)
+
+    return in_chunks(attend, heads.mask, q, positions, keys)
 
 
 def score_mask(

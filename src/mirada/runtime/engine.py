@@ -14,11 +14,13 @@ from torch import Tensor, nn
 from mirada.decoding import Feed, Speculation
 from mirada.errors import InputError, ResourceError
 from mirada.machine import free_memory, require_memory
+from mirada.ops import Heads
 from mirada.ops.batch import Batch, Context
-from mirada.ops.cache import NO_SLOTS, Cache, CachedSequence
+from mirada.ops.cache import NO_SLOTS, Cache, CachedSequence, Sums
 from mirada.runtime.backends import Forward, Kernels, Plain, Reload
 from mirada.runtime.graphs import Graphs
 from mirada.runtime.placement import Placement
+from mirada.runtime.prefixes import Prefixes
 from mirada.runtime.state import Source, State
 
 CHUNK_ROWS = 768  # tokens in one pass: bounds the activations' memory, and how long Ctrl-C can take
@@ -51,7 +53,8 @@ class Engine:
         self.cache, self.memory_cache = Cache(), Cache()
         self._stored_as: dict[Tensor, torch.dtype] = {}
         self._speculation, self._lone_steps = Speculation(), 0
-        self._kept: tuple[np.ndarray, State] | None = None
+        # The last conversation, unless the weights could change under it.
+        self.prefixes = Prefixes(self.rewinds, most=int(isinstance(self.backend, Kernels)))
 
     @property
     def threads(self) -> int:
@@ -64,13 +67,17 @@ class Engine:
     @property
     def cache_budget(self) -> int:
         """How many tokens fit in half of the free memory."""
-        layers = [block.attention.heads for block in self.network.decoder.blocks]
-        return free_memory() // 2 // sum(2 * 4 * heads.kv_count * heads.size for heads in layers)
+        return free_memory() // 2 // self._token_bytes
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether a state can be truncated. Linear attention keeps only sums, so there it can't."""
+        return not any(heads.linear for heads in self._decoder_heads)
 
     @property
     def speculation(self) -> Speculation | None:
         """Only the kernels give the same bits for several tokens as for one, so only there is guessing lossless."""
-        return self._speculation if isinstance(self.backend, Kernels) else None
+        return self._speculation if isinstance(self.backend, Kernels) and self.rewinds else None
 
     def can_draft(self, tokens_left: int) -> bool:
         """The draft is made when first used, so not before enough text is under way to repay that."""
@@ -105,7 +112,7 @@ class Engine:
             if isinstance(kernels := self.backend, Kernels):
                 needed = 4 * sum(parameter.numel() for parameter in self.network.parameters())
                 require_memory(needed, "The network in float32", "the model's other methods still work")
-                self.keep(None)
+                self.prefixes.close()
                 plain = self._plain()
                 for parameter in self.network.parameters():
                     plain.hold(parameter, kernels.value(parameter))
@@ -119,7 +126,7 @@ class Engine:
                 kernels = self._kernels(reload=None)
                 for parameter in self.network.eval().parameters():
                     kernels.hold(parameter, self.stored_value(parameter))
-                self.backend = kernels
+                self.backend, self.prefixes = kernels, Prefixes(self.rewinds)
             self._use_graphs()
 
     def run(self, forward: Forward, batch: Batch, *inputs: np.ndarray, draft: bool = False) -> list[np.ndarray]:
@@ -156,28 +163,8 @@ class Engine:
 
     def start(self, source: np.ndarray | None = None) -> State:
         """An empty sequence. An encoder-decoder reads `source` with the first step."""
-        return State(
-            CachedSequence(self.cache), None if source is None else Source(source, CachedSequence(self.memory_cache))
-        )
-
-    def resume(self, prompt: np.ndarray) -> State:
-        """A sequence that already holds as much of `prompt`, short of its last token, as the kept one does."""
-        with self.lock:
-            if self._kept is None:
-                return self.start()
-            tokens, kept = self._kept
-            most = min(kept.length, len(prompt) - 1)
-            differences = np.flatnonzero(tokens[:most] != prompt[:most])
-            state = kept.fork()
-            state.truncate(int(differences[0]) if len(differences) else most)
-            return state
-
-    def keep(self, sequence: tuple[np.ndarray, State] | None) -> None:
-        """Hold on to one sequence's cache for `resume`, unless the weights could change under it."""
-        with self.lock:
-            if self._kept:
-                self._kept[1].release()
-            self._kept = (sequence[0], sequence[1].fork()) if sequence and isinstance(self.backend, Kernels) else None
+        unread = None if source is None else Source(source, CachedSequence(self.memory_cache))
+        return State(CachedSequence(self.cache), unread, None if self.rewinds else Sums())
 
     def step(self, feeds: list[Feed], draft: bool = False) -> np.ndarray:
         """Append each feed's tokens to its sequence, and return the wanted logits of all, in order."""
@@ -194,6 +181,10 @@ class Engine:
                 source.slots = slots
         if rows <= CHUNK_ROWS:
             return self._decode(feeds, draft)
+        if self.placement.device.type == "cpu":
+            needed = self._token_bytes * (rows - self.cache.free_slots)
+            require_memory(needed, f"The key-value cache for {rows:,} tokens", "use shorter texts")
+        self.cache.expect(rows)
         return np.concatenate([self._decode(chunk, draft) for chunk in _chunks(feeds)])
 
     def _decode(self, feeds: list[Feed], draft: bool) -> np.ndarray:
@@ -204,9 +195,8 @@ class Engine:
             wanted += range(len(ids) - count, len(ids))
             past.append(state.past.extend(len(tokens)))
             memory.append(state.source.slots if state.source else NO_SLOTS)
-        batch = Batch(
-            lengths, Context(self.cache, past), Context(self.memory_cache, memory), np.array(wanted, np.int64)
-        )
+        own = Context(self.cache, past, [feed.state.sums for feed in feeds] if feeds[0].state.sums else None)
+        batch = Batch(lengths, own, Context(self.memory_cache, memory), np.array(wanted, np.int64))
         return self.run(self.network.decode, batch, np.array(ids, np.int64), draft=draft)[0]
 
     def _remember(self, memories: list[CachedSequence], sources: list[Inputs]) -> Context:
@@ -215,8 +205,17 @@ class Engine:
         self.run(self.network.remember, Batch(lengths, memory=context), *_joined(sources))
         return context
 
+    @property
+    def _decoder_heads(self) -> list[Heads]:
+        return [block.attention.heads for block in getattr(getattr(self.network, "decoder", None), "blocks", ())]
+
+    @property
+    def _token_bytes(self) -> int:
+        """What one more token of a sequence takes: its slot's number, and its keys and values."""
+        return 8 + sum(2 * 4 * heads.kv_count * heads.size for heads in self._decoder_heads if not heads.linear)
+
     def _use_graphs(self) -> None:
-        if isinstance(self.backend, Plain) and self.placement.device.type == "cuda":
+        if isinstance(self.backend, Plain) and self.placement.device.type == "cuda" and self.rewinds:
             self.backend.graphs = Graphs(self.placement.device)
 
     def _kernels(self, reload: Reload | None) -> Kernels:

@@ -71,8 +71,7 @@ class Recorder(PlainOps):
         if layer in self._watched:
             kept = bias and replace(bias, table=bias.table.detach().to("cpu", torch.float32, copy=True))
             self.attended[layer] = Attended(kept, *(_array(split_heads(x, heads)) for x in (q, k, v)))
-        # As a batch of one, for which PyTorch has a kernel that holds no matrix of scores.
-        mixed = super().attend(layer, heads, q[None], k[None], v[None], cross=cross, bias=bias)[0].contiguous()
+        mixed = super().attend(layer, heads, q, k, v, cross=cross, bias=bias).contiguous()
         mixed.unflatten(-1, (heads.count, -1))[:, list(self._off.get(layer, ()))] = 0
         return mixed
 

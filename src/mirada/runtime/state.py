@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mirada.ops.cache import NO_SLOTS, CachedSequence
+from mirada.ops.cache import NO_SLOTS, CachedSequence, Sums
 
 
 @dataclass(eq=False)
@@ -21,6 +21,7 @@ class Source:
 class State:
     past: CachedSequence  # its own tokens
     source: Source | None = None
+    sums: Sums | None = None  # of linear attention, out of which no token can be taken again
 
     @property
     def length(self) -> int:
@@ -29,13 +30,17 @@ class State:
     def fork(self) -> "State":
         if self.source:
             self.source.users += 1
-        return State(self.past.fork(), self.source)
+        return State(self.past.fork(), self.source, self.sums and self.sums.fork())
 
     def truncate(self, length: int) -> None:
+        if self.sums and length < self.length:
+            if length:
+                raise ValueError("Linear attention can't forget its last tokens; check `Engine.rewinds` first")
+            self.sums.release()
         self.past.truncate(length)
 
     def release(self) -> None:
-        self.past.release()
+        self.truncate(0)
         source, self.source = self.source, None
         if source:
             source.users -= 1

@@ -50,12 +50,12 @@ def _options(model: Loaded, asked: Mapping[str, Any], defaults: Mapping[str, Any
 def _job(model: Loaded, messages: Any, options: Options, variables: Mapping[str, Any], alone: bool) -> Job:
     engine, (prompt, ids) = model.engine, rendered(model, messages, variables)
     options.limit(len(ids), model.context)  # refuses before any cache is taken
-    state = engine.resume(ids) if alone else engine.start()
+    state: Any = (engine.prefixes.resume(ids) if alone else None) or engine.start()
     search = new_search(model, ids, options, TextStream.after([], model.decode, options.stop), state)
 
     def keep(branch: Branch) -> None:
         assert isinstance(branch.state, State)
-        engine.keep((branch.ids, branch.state))
+        engine.prefixes.keep(branch.ids, branch.state)
 
     if alone and isinstance(search, Sampling):
         search.on_finish = keep

@@ -2,47 +2,53 @@
 
 A task takes one span of a sequence's queries and one key-value head. Each query of each head in that group is a
 "line". The keys come in tiles of 64 that start at fixed positions, so a query's result does not depend on its span.
+A tile that the mask hides from a span is never read.
 """
 
 import math
+from typing import Any
 
 import numpy as np
+import torch.nn.functional as F
 
+from mirada.ops.cpu import masking
 from mirada.ops.cpu.compiler import inlined, subroutine
 from mirada.ops.cpu.functions import exp
 from mirada.ops.cpu.kernel import Kernel
+from mirada.ops.cpu.masking import ALL, all_in_window, bit_length, mask_arguments, seen
 from mirada.ops.cpu.memory import Pointer, address_of, fields, floats, integers, record_at, touch
 from mirada.ops.cpu.rowwise import copy
+from mirada.ops.cpu.spans import SPAN, SPAN_BYTES
 from mirada.ops.cpu.target import LANES, PANEL, TILE_ROWS
 from mirada.ops.cpu.tile import multiply_floats
-from mirada.ops.cpu.vectors import Vector, if_less, lane_numbers, largest, load, maximum, splat, store, total, transpose
-from mirada.ops.interface import Heads
+from mirada.ops.cpu.vectors import if_bit, largest, load, maximum, splat, store, total, transpose
+from mirada.ops.interface import Heads, ScoreBias
 
 # Key j of a head starts at keys + head × head_stride + slots[j] × slot_stride, in floats; values likewise.
-# A query at position p sees the keys from p - behind to p + ahead.
 ATTENTION = fields(
-    "q keys values y spans slots head_stride slot_stride heads group size behind ahead"
+    f"q keys values y spans slots head_stride slot_stride heads group size {masking.FIELDS}"
     " bias bias_columns bias_origin bias_relative",
     floats="scale",
 )
-SPAN = fields("row queries position first_slot keys")
-SPAN_BYTES = SPAN.itemsize
 SPAN_LINES = 192  # enough to repay gathering a tile
-LOWEST = -1e30  # the running maximum before any key; finite, so that differences are never NaN
+LOWEST = np.float32(-1e30)  # the running maximum before any key; finite, so that differences are never NaN
 
 
 def queries_per_span(heads: Heads) -> int:
     return max(1, SPAN_LINES * heads.kv_count // heads.count)
 
 
-def plan_spans(lengths: list[int], starts: list[int], keys: list[int], most: int) -> np.ndarray:
-    """Cut each sequence's queries into spans of at most `most`, as rows with the fields of SPAN."""
-    spans, row, first_slot = [], 0, 0
-    for length, start, count in zip(lengths, starts, keys, strict=True):
-        for done in range(0, length, most):
-            spans.append((row + done, min(most, length - done), start + done, first_slot, count))
-        row, first_slot = row + length, first_slot + count
-    return np.array(spans, np.int64)
+def arguments(heads: Heads) -> dict[str, Any]:
+    shape = {"heads": heads.count, "group": heads.count // heads.kv_count, "size": heads.size}
+    return {"block": 1, "parts": heads.kv_count, "scale": heads.scale, **shape, **mask_arguments(heads.mask)}
+
+
+def bias_arguments(bias: ScoreBias | None) -> dict[str, Any]:
+    if bias is None:
+        return {"bias": None, "bias_columns": 0, "bias_origin": 0, "bias_relative": 0}
+    table = F.pad(bias.table.detach().float(), (PANEL, PANEL), mode="replicate").contiguous()
+    origin = bias.origin + PANEL
+    return {"bias": table, "bias_columns": table.shape[1], "bias_origin": origin, "bias_relative": bias.relative}
 
 
 def scratch_bytes(heads: Heads) -> int:
@@ -53,7 +59,7 @@ def scratch_bytes(heads: Heads) -> int:
 def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) -> None:
     op = record_at(address, ATTENTION)
     span = record_at(op.spans + span_number * SPAN_BYTES, SPAN)
-    size, group, heads, behind, ahead, scale = op.size, op.group, op.heads, op.behind, op.ahead, splat(op.scale)
+    size, group, heads, scale = op.size, op.group, op.heads, splat(op.scale)
     padded, lines, q, y = (size + LANES - 1) & -LANES, span.queries * group, floats(op.q), floats(op.y)
 
     offsets = integers(scratch)  # [key]
@@ -81,26 +87,35 @@ def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) 
             store(running + (2 * line + 1) * LANES, splat(0.0), LANES)
             line += 1
 
-    begin, end = max(0, span.position - behind) & -PANEL, min(span.keys, span.position + span.queries + ahead)
-    for start in range(begin, end, PANEL):
-        slots = integers(op.slots) + (span.first_slot + start)
-        values = floats(_gather(address, kv_head, slots, min(PANEL, end - start), offsets, keys, spare))
-        for line in range(0, lines, TILE_ROWS):
-            rows = min(TILE_ROWS, lines - line)
-            count = min(PANEL, end - start, positions[line + rows - 1] + ahead + 1 - start)
-            if count <= 0 or start + PANEL <= positions[line] - behind:
-                continue
-            _multiply(queries + line * padded, padded, keys, key_rows, scores, PANEL, rows, size, count, 0)
-            for at in range(line, line + rows):
-                row, position = scores + (at - line) * PANEL, positions[at]
-                if op.bias:
-                    _add_bias(address, row, start, position, head_of[at])
-                seen = position - behind - start, min(count, position + ahead + 1 - start)
-                peak = _mask(row, count, seen, load(running + 2 * at * LANES, LANES))
-                if start > begin:
-                    _shrink(mixed + at * padded, padded, running + 2 * at * LANES, peak)
-                _soften(row, count, running + 2 * at * LANES, peak)
-            _multiply(scores, PANEL, values, offsets, mixed + line * padded, padded, rows, count, padded, 1)
+    first, last = span.position, span.position + span.queries - 1
+    start, end = 0, min(span.keys, last + 1) if op.causal else span.keys
+    while start < end:
+        gathered = bit_length(seen(op, first, last, start, end - start))
+        if gathered:
+            slots = integers(op.slots) + (span.first_slot + start)
+            values = floats(_gather(address, kv_head, slots, gathered, offsets, keys, spare))
+            unmasked = gathered == PANEL and all_in_window(op, first, last, start)
+            for line in range(0, lines, TILE_ROWS):
+                rows, count = min(TILE_ROWS, lines - line), PANEL
+                if not unmasked:
+                    count = bit_length(seen(op, positions[line], positions[line + rows - 1], start, gathered))
+                    if not count:
+                        continue
+                _multiply(queries + line * padded, padded, keys, key_rows, scores, PANEL, rows, size, count, 0)
+                for at in range(line, line + rows):
+                    row, so_far = scores + (at - line) * PANEL, running + 2 * at * LANES
+                    if op.bias:
+                        _add_bias(address, row, start, positions[at], head_of[at])
+                    bits = ALL if unmasked else seen(op, positions[at], positions[at], start, count)
+                    if bits == ALL:
+                        _soften(row, PANEL, so_far, mixed + at * padded, padded)
+                    else:
+                        _hide(row, count, bits)
+                        _soften(row, count, so_far, mixed + at * padded, padded)
+                _multiply(scores, PANEL, values, offsets, mixed + line * padded, padded, rows, count, padded, 1)
+        start += PANEL
+        if not op.period and min(first, start) >= op.global_tokens:  # only the window is left
+            start, end = max(start, (first - op.reach) & -PANEL), min(end, last + op.reach + 1)
 
     for line in range(lines):
         target = y + ((span.row + positions[line] - span.position) * heads + head_of[line]) * size
@@ -178,36 +193,30 @@ def _add_bias(address: int, scores: Pointer, start: int, position: int, head: in
 
 
 @inlined
-def _mask(scores: Pointer, count: int, seen: tuple[int, int], peak: Vector) -> Vector:
-    """Hide the keys outside `seen`, and return the highest score so far."""
+def _hide(scores: Pointer, count: int, bits: int) -> None:
     for key in range(0, count, LANES):
-        x = load(scores + key, LANES)
-        if key < seen[0] or key + LANES > seen[1]:
-            numbers = lane_numbers() + key
-            x = if_less(numbers, seen[0], -np.inf, if_less(numbers, seen[1], x, -np.inf))
-            store(scores + key, x, LANES)
-        peak = maximum(peak, x)
-    return splat(largest(peak))
+        store(scores + key, if_bit(bits >> key, load(scores + key, LANES), splat(-np.inf)), LANES)
 
 
 @inlined
-def _shrink(mixed: Pointer, size: int, running: Pointer, peak: Vector) -> None:
-    """Make what earlier tiles added relative to a new highest score."""
-    factor = exp(load(running, LANES) - peak)
-    store(running + LANES, load(running + LANES, LANES) * factor, LANES)
-    for d in range(0, size, LANES):
-        store(mixed + d, load(mixed + d, LANES) * factor, LANES)
-
-
-@inlined
-def _soften(scores: Pointer, count: int, running: Pointer, peak: Vector) -> None:
+def _soften(scores: Pointer, count: int, running: Pointer, mixed: Pointer, size: int) -> None:
     """Turn one line's scores into weights relative to the highest so far."""
-    weight_sum = load(running + LANES, LANES)
+    highest, weight_sum = load(scores, LANES), load(running + LANES, LANES)
+    for key in range(LANES, count, LANES):
+        highest = maximum(highest, load(scores + key, LANES))
+    peak, top = load(running, LANES), largest(highest)
+    if top > running[0]:  # ever more seldom; what earlier tiles added must then shrink
+        if running[0] > LOWEST:
+            factor = exp(peak - top)
+            weight_sum = weight_sum * factor
+            for d in range(0, size, LANES):
+                store(mixed + d, load(mixed + d, LANES) * factor, LANES)
+        peak = splat(top)
+        store(running, peak, LANES)
     for key in range(0, count, LANES):
         weights = exp(load(scores + key, LANES) - peak)
         store(scores + key, weights, LANES)
         weight_sum = weight_sum + weights
-    store(running, peak, LANES)
     store(running + LANES, weight_sum, LANES)
 
 

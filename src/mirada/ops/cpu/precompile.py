@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from mirada.ops.cpu import attention, linear, packing, quantising, rowwise, select
+from mirada.ops.cpu import attention, linear, linear_attention, packing, quantising, rowwise, select
 from mirada.ops.cpu.compiler import cache_folder
 from mirada.ops.cpu.team import team
 
@@ -19,7 +19,7 @@ def precompile() -> None:
         done.parent.mkdir(parents=True, exist_ok=True)
         (done.parent / "lock").touch()
         kernels = [attention.ATTEND, packing.PACK, quantising.QUANTISE, select.SUM, linear.linear_kernel("int8")]
-        kernels += rowwise.KERNELS
+        kernels += [*rowwise.KERNELS, linear_attention.ATTEND]
         for make in (linear.linear_kernel, rowwise.embed_kernel, quantising.measure_kernel, quantising.weights_kernel):
             kernels += map(make, packing.STORAGE.values())
         assert all(kernel.code for kernel in kernels) and team(1)

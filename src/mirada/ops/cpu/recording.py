@@ -8,22 +8,21 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mirada.errors import InputError
 from mirada.ops.batch import Batch, Context
-from mirada.ops.cpu import attention, linear, quantising, rowwise
+from mirada.ops.cpu import attention, linear, linear_attention, quantising, rowwise
 from mirada.ops.cpu.dots import x_words
 from mirada.ops.cpu.functions import ACTIVATIONS
 from mirada.ops.cpu.kernel import Kernel
 from mirada.ops.cpu.packing import STORAGE, Packed, Quantised
 from mirada.ops.cpu.program import Buffer, Call, Instruction, Program, Variable
-from mirada.ops.cpu.target import LANES, PANEL
+from mirada.ops.cpu.spans import join_neighbours, plan_spans
+from mirada.ops.cpu.target import LANES
 from mirada.ops.cpu.tile import OUTLIERS
-from mirada.ops.interface import Heads, Mask, Rotation, ScoreBias
-
-UNLIMITED = 2**40
+from mirada.ops.interface import Heads, Rotation, ScoreBias
+from mirada.ops.mask import UNLIMITED, Mask
 
 
 class Recording:
@@ -159,6 +158,8 @@ class Recording:
     ) -> Buffer:
         y = Buffer(self._all_rows, heads.count * heads.size)
         _require(_alike(y, q) and heads.count % heads.kv_count == 0, "the queries")
+        if heads.linear:
+            return self._attend_linearly(layer, heads, y, q, k, v)
         if cross or self._cached:
             _require(not cross or k is None, "cross-attention, whose keys must have been remembered,")
             storage = self._storage(layer, heads, cross) if cross else self._store(layer, heads, k, v, cross)
@@ -175,23 +176,16 @@ class Recording:
             self._check_keys(heads, k, v)
             source = {"keys": k, "values": v, "head_stride": heads.size, "slot_stride": k.width}
         most, by_position = attention.queries_per_span(heads), bias is not None or heads.mask != Mask()
-        reach = heads.mask.window - 1 if heads.mask.window else UNLIMITED
+        _require(bias is None or len(bias.table) == heads.count, "a score bias")
         self._scratch_bytes = max(self._scratch_bytes, attention.scratch_bytes(heads))
         return self._add(
             attention.ATTEND,
             y,
-            block=1,
-            parts=heads.kv_count,
             q=q,
-            heads=heads.count,
-            group=heads.count // heads.kv_count,
-            size=heads.size,
-            scale=heads.scale,
-            behind=reach,
-            ahead=0 if heads.mask.causal else reach,
+            **attention.arguments(heads),
             **source,
             **self._once((cross, most, by_position), lambda: self._spans(cross, most, by_position)),
-            **self._once((bias, heads.count), lambda: _bias_arguments(bias, heads)),
+            **self._once(("bias", bias), lambda: attention.bias_arguments(bias)),
         )
 
     def remember(self, layer: Hashable, heads: Heads, k: Buffer, v: Buffer) -> None:
@@ -217,6 +211,18 @@ class Recording:
         defaults = {"y": y, "rows": getattr(y, "rows", self._all_rows), "block": rowwise.BLOCK_ROWS, "parts": 1}
         self._instructions.append(Instruction(kernel, defaults | arguments, phase))
         return y
+
+    def _attend_linearly(self, layer: Hashable, heads: Heads, y: Buffer, q: Buffer, k: Buffer, v: Buffer) -> Buffer:
+        def addresses(call: Call) -> np.ndarray:
+            past, fed = _context(call, cross=False), np.flatnonzero(call.batch.lengths).tolist()
+            return np.array([past.sums_of(sequence).of(layer, heads).data_ptr() for sequence in fed], np.int64)
+
+        self._check_keys(heads, k, v)
+        self._scratch_bytes = max(self._scratch_bytes, linear_attention.scratch_bytes(heads))
+        spans = Variable(lambda c: plan_spans(c.batch.lengths, c.batch.starts, c.batch.lengths, UNLIMITED))
+        tasks = self._once("sequences", lambda: {"spans": spans, "rows": Variable(lambda call: len(spans(call)))})
+        operands = {"q": q, "k": k, "v": v, "sums": Variable(addresses) if self._cached else None}
+        return self._add(linear_attention.ATTEND, y, **operands, **tasks, **linear_attention.arguments(heads))
 
     def _quantise(self, x: Buffer, weights: Quantised) -> Buffer:
         padded, outliers = len(weights.means), weights.outliers
@@ -259,29 +265,17 @@ class Recording:
         def plan(call: Call) -> tuple[np.ndarray, np.ndarray]:
             lengths, starts = call.batch.lengths, call.batch.starts
             if not (cross or self._cached):
-                return attention.plan_spans(lengths, starts, lengths, most), np.arange(call.batch.rows)
+                return plan_spans(lengths, starts, lengths, most), np.arange(call.batch.rows)
             slots = _context(call, cross).slots
             if cross and not by_position:
-                lengths, slots = _join_neighbours(lengths, slots)
+                lengths, slots = join_neighbours(lengths, slots)
                 starts = [0] * len(lengths)
-            spans = attention.plan_spans(lengths, starts, list(map(len, slots)), most)
+            spans = plan_spans(lengths, starts, list(map(len, slots)), most)
             return spans, slots[0] if len(slots) == 1 else np.concatenate(slots)
 
         planned = Variable(plan)
         spans, slots = Variable(lambda call: planned(call)[0]), Variable(lambda call: planned(call)[1])
         return {"spans": spans, "rows": Variable(lambda call: len(spans(call))), "slots": slots}
-
-
-def _join_neighbours(lengths: list[int], slots: list[np.ndarray]) -> tuple[list[int], list[np.ndarray]]:
-    """Beams over one source become one run of queries, so that its keys are read once."""
-    joined, kept = lengths[:1], slots[:1]
-    for length, each in zip(lengths[1:], slots[1:], strict=True):
-        if each is kept[-1]:
-            joined[-1] += length
-        else:
-            joined.append(length)
-            kept.append(each)
-    return joined, kept
 
 
 def _context(call: Call, cross: bool) -> Context:
@@ -314,12 +308,3 @@ def _within(indices: Variable, limit: Callable[[Call], int]) -> Variable:
         return values
 
     return Variable(checked)
-
-
-def _bias_arguments(bias: ScoreBias | None, heads: Heads) -> dict[str, Any]:
-    if bias is None:
-        return {"bias": None, "bias_columns": 0, "bias_origin": 0, "bias_relative": 0}
-    _require(len(bias.table) == heads.count, "a score bias")
-    table = F.pad(bias.table.detach().float(), (PANEL, PANEL), mode="replicate").contiguous()
-    origin = bias.origin + PANEL
-    return {"bias": table, "bias_columns": table.shape[1], "bias_origin": origin, "bias_relative": bias.relative}

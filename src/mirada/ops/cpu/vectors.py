@@ -120,6 +120,17 @@ def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
+def if_bit(_: Any, bits: Any, then: Any, otherwise: Any) -> Any:
+    """Each lane chooses by the bit that has its number."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        own = builder.and_(emit_splat(builder, builder.trunc(args[0], I32)), INTS([1 << n for n in range(LANES)]))
+        return builder.select(builder.icmp_unsigned("!=", own, INTS(0)), args[1], args[2])
+
+    return vector(types.int64, vector, vector), emit
+
+
+@intrinsic
 def absolute(_: Any, x: Any) -> Any:
     return vector(x), _on_vectors(lambda builder, x: call(builder, "llvm.fabs.v16f32", FLOATS, x))
 

@@ -1,0 +1,69 @@
+"""Linear attention (Katharopoulos et al. 2020) in PyTorch.
+
+With φ(q)·φ(k) in place of exp(q·k), the sum over keys no longer depends on the query:
+
+    Σⱼ (φ(q)·φ(kⱼ)) vⱼ = φ(q) S,  where S = Σⱼ φ(kⱼ) vⱼᵀ
+
+So S is all that a sequence has to keep of its past. Each value gets a last column of 1, which sums the weights.
+"""
+
+from collections.abc import Iterator
+from functools import reduce
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CHUNK = 64  # tokens that see each other directly, and all earlier ones through S
+CPU_SEGMENT = 512  # tokens at a time, so that the products stay in the processor's cache
+LEAST_WEIGHT = 1e-30  # a query that sees only padding gives zeros
+
+
+def features(x: Tensor) -> Tensor:
+    """φ(x) = elu(x) + 1, written so that it doesn't round to 0 for a very negative x."""
+    return x.clamp(max=0).exp() + x.relu()
+
+
+def attend_linearly(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, real: Tensor | None = None, sums: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """q [..., head, query, size] and k, v [..., kv head, key, size] -> [..., query, head × size], and the new S.
+
+    `sums` is S [..., kv head, size, value size + 1] of earlier keys. The last query stands at the last key.
+    """
+    dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)  # long sums would overflow 16 bits
+    segment = CPU_SEGMENT if q.is_cpu else max(q.shape[-2], k.shape[-2])
+    ones = v.new_ones(v.shape[-2]) if real is None else real.to(v.dtype)
+    q, k, v = q.unflatten(-3, (k.shape[-3], -1)), k.unsqueeze(-3), v.unsqueeze(-3)  # [..., kv head, group, token, size]
+    ones = ones[..., None, None, :, None].expand(*v.shape[:-1], 1)
+    earlier = k.shape[-2] - q.shape[-2] if causal else k.shape[-2]  # the keys that every query sees
+    before, during = zip(*(x.split([earlier, k.shape[-2] - earlier], -2) for x in (k, v, ones)), strict=True)
+
+    def segments(k: Tensor, v: Tensor, ones: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        keys = (features(part.to(wide)) for part in k.split(segment, -2))
+        pairs = zip(v.split(segment, -2), ones.split(segment, -2), strict=True)
+        values = (torch.cat([part if real is None else part * one, one], -1).to(wide) for part, one in pairs)
+        return zip(keys, values, strict=True)
+
+    with torch.autocast(q.device.type, enabled=False):
+        total = reduce(torch.add, (keys.mT @ values for keys, values in segments(*before)))
+        total = total if sums is None else total + sums.unsqueeze(-3)
+        mixed, later = [], segments(*during)
+        for part in q.split(segment, -2):
+            queries = features(part.to(wide))
+            weighted, total = _causal(queries, *next(later), total) if causal else (queries @ total, total)
+            values, weight = weighted.split([v.shape[-1], 1], -1)
+            mixed.append((values / weight.clamp(min=LEAST_WEIGHT)).movedim(-2, -4).flatten(-3).to(dtype))
+    return torch.cat(mixed, -2), total.squeeze(-3)
+
+
+def _causal(q: Tensor, k: Tensor, v: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
+    tokens = q.shape[-2]
+    chunk = min(CHUNK, tokens)
+    if tokens % chunk:
+        q, k, v = (F.pad(x, (0, 0, 0, -tokens % chunk)) for x in (q, k, v))
+    q, k, v = (x.unflatten(-2, (-1, chunk)) for x in (q, k, v))  # [..., chunk, token, size]
+    sums = torch.cat([total.unsqueeze(-3), k.mT @ v], -3).cumsum(-3)  # S before each chunk, and after the last
+    before, total = sums.split([q.shape[-3], 1], -3)
+    weighted = q @ before + (q @ k.mT).tril() @ v
+    return weighted.flatten(-3, -2)[..., :tokens, :], total.squeeze(-3)
