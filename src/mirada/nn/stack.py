@@ -26,12 +26,14 @@ class Stack(nn.Module):
         self.blocks: Any = nn.ModuleList(blocks)
         self.norm = norm
 
-    def forward(self, *inputs: Rows, ops: Ops = PLAIN, **for_blocks: Rows) -> Rows:
-        x = self.embedding(*inputs, ops=ops) if self.embedding else inputs[0]  # [..., token, width] from here on
+    def forward(self, *inputs: Rows, only: int | None = None, ops: Ops = PLAIN, **for_blocks: Rows) -> Rows:
+        """`only` runs one block. The embedding goes with the first, and the norm with the last."""
+        numbers, last = range(len(self.blocks)) if only is None else [only], len(self.blocks) - 1
+        x = self.embedding(*inputs, ops=ops) if self.embedding and not only else inputs[0]  # [..., token, width]
         bias = self.score_bias() if self.score_bias else None
-        for number, block in enumerate(self.blocks, 1):
-            x = block(x, bias=bias, last=number == len(self.blocks), ops=ops, **for_blocks)
-        return self.norm(x, ops=ops) if self.norm else x
+        for number in numbers:
+            x = self.blocks[number](x, bias=bias, last=number == last, ops=ops, **for_blocks)
+        return self.norm(x, ops=ops) if self.norm and only in (None, last) else x
 
     def remember(self, memory: Rows, places: Rows = None, *, ops: Ops) -> None:
         """Cache an encoder's output for every block's cross-attention."""

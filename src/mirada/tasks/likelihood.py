@@ -1,7 +1,6 @@
 """How likely the model finds a text, or each next token."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from mirada.decoding import Feed
 from mirada.errors import InputError
 from mirada.ops.cpu import select
-from mirada.runtime.state import State
+from mirada.runtime import blockwise
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.prompts import checked_top, prompt_ids
 from mirada.tasks.results import Label
@@ -18,19 +17,27 @@ SCORED_ROWS = 192  # logits held at a time
 MAX_WINDOW = 8192  # attention's cost grows with the square of the window, and perplexity hardly gains past here
 
 
-@contextmanager
-def sequence(model: Loaded, source: np.ndarray | None = None) -> Iterator[State]:
-    state = model.engine.start(source)
+def logits_from(model: Loaded, ids: np.ndarray, first: int, source: np.ndarray | None = None) -> Iterator[np.ndarray]:
+    """Of position `first` and all later ones, at most SCORED_ROWS at a time."""
+    engine = model.engine
+    if blockwise.suits(engine, len(ids)):
+        hidden = blockwise.hidden_states(engine, ids, first)
+        for start in range(0, len(hidden), SCORED_ROWS):
+            yield engine.apply(model.network.head, hidden[start : start + SCORED_ROWS])
+        return
+    state = engine.start(source)
     try:
-        yield state
+        for start in range(first, len(ids), SCORED_ROWS):
+            end = min(start + SCORED_ROWS, len(ids))
+            yield engine.step([Feed(state, ids[state.length : end], end - start)])
     finally:
         state.release()
 
 
 def next_tokens(model: Loaded, prompt: Any, top: int) -> list[Label]:
     ids, top = prompt_ids(model, prompt), checked_top(top)
-    with sequence(model, ids if model.has_source else None) as state:
-        (scores,) = model.engine.step([Feed(state, model.decoder_start if model.has_source else ids)])
+    source, ids = (ids, model.decoder_start) if model.has_source else (None, ids)
+    ((scores,),) = logits_from(model, ids, len(ids) - 1, source)
     normaliser, tokens = select.log_sum_exp(scores), select.best(scores, min(top, len(scores))).tolist()
     return [Label(model.tokenizer.piece(token), float(np.exp(scores[token] - normaliser))) for token in tokens]
 
@@ -56,9 +63,7 @@ def perplexity(model: Loaded, text: Any) -> float:
 def _log_probability(model: Loaded, ids: np.ndarray, first: int) -> float:
     """Of ids[first:], given those before."""
     total = 0.0
-    with sequence(model) as state:
-        for start in range(first, len(ids), SCORED_ROWS):
-            targets = ids[start : start + SCORED_ROWS]
-            rows = model.engine.step([Feed(state, ids[state.length : start + len(targets) - 1], len(targets))])
-            total += (rows[range(len(rows)), targets] - select.log_sum_exps(rows, model.engine.threads)).sum()
+    for rows in logits_from(model, ids[:-1], first - 1):
+        targets, first = ids[first : first + len(rows)], first + len(rows)
+        total += (rows[range(len(rows)), targets] - select.log_sum_exps(rows, model.engine.threads)).sum()
     return total

@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 
 from mirada import nn
-from mirada.decoding import Feed
 from mirada.errors import InputError
 from mirada.machine import require_memory
 from mirada.tasks import pictures
-from mirada.tasks.likelihood import SCORED_ROWS, sequence
+from mirada.tasks.likelihood import logits_from
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.prompts import prompt_ids
 from mirada.tasks.reading import reading
@@ -69,9 +68,7 @@ def _of_picture(model: Loaded, source: Any) -> np.ndarray:
 def _decoded(model: Loaded, ids: np.ndarray, source: np.ndarray | None) -> np.ndarray:
     vocabulary = model.engine.vocabulary
     require_memory(4 * len(ids) * vocabulary, f"An array of logits for {len(ids):,} tokens", "use a shorter text")
-    result = np.empty((len(ids), vocabulary), np.float32)
-    with sequence(model, source) as state:
-        for start in range(0, len(ids), SCORED_ROWS):
-            tokens = ids[start : start + SCORED_ROWS]
-            result[start : start + len(tokens)] = model.engine.step([Feed(state, tokens, len(tokens))])
+    result, done = np.empty((len(ids), vocabulary), np.float32), 0
+    for rows in logits_from(model, ids, 0, source):
+        result[done : done + len(rows)], done = rows, done + len(rows)
     return result
