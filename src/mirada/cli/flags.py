@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cache, wraps
@@ -10,10 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from mirada.errors import InputError
+from mirada.errors import InputError, first_line
 
 if TYPE_CHECKING:
     from mirada.model import Model
+
+LARGEST_SCHEMA_FILE = 2**22
 
 Truncate = Annotated[bool, Option("--truncate", help="Read only as much of a long text as fits at once.")]
 
@@ -22,13 +25,18 @@ def flag(*names: str, help: str, metavar: str | None = None) -> Any:
     return Option(*names, help=help, metavar=metavar, show_default=False)
 
 
+Precision = Annotated[str, Option(help="float32 or int8; on a GPU, bfloat16 or float16.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
+Threads = Annotated[int | None, flag(help="[default: the usable cores]")]
+
+
 @dataclass
 class ModelFlags:
     model: Annotated[str | None, flag("--model", "-m", help="A Hub name or a folder.  [default: by language]")] = None
     language: Annotated[str | None, flag(help="en, es or ca, for the default model.  [default: detected]")] = None
-    precision: Annotated[str, Option(help="float32 or int8; on a GPU, bfloat16 or float16.")] = "float32"
-    device: Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")] = "auto"
-    threads: Annotated[int | None, flag(help="[default: the usable cores]")] = None
+    precision: Precision = "float32"
+    device: Device = "auto"
+    threads: Threads = None
     revision: Annotated[str | None, flag(help="A branch, tag or commit on the Hub.")] = None
 
     def load(self, task: str) -> "Model":
@@ -87,6 +95,12 @@ class DecodingFlags:
     early_stopping: Annotated[bool | None, flag(help="End when enough beams have finished.")] = None
     no_repeat_ngram_size: Annotated[int | None, flag(help="Never repeat a run of this many tokens.")] = None
     repetition_penalty: Annotated[float | None, flag(help="Above 1 discourages tokens already seen.")] = None
+    presence_penalty: Annotated[float | None, flag(help="Taken from the logit of each token written; -2 to 2.")] = None
+    frequency_penalty: Annotated[float | None, flag(help="Likewise, for each time that it was written.")] = None
+    logit_bias: Annotated[
+        list[str] | None, flag(help="Add this to a token's logit; -100 to 100. May be repeated.", metavar="ID=AMOUNT")
+    ] = None
+    schema: Annotated[str | None, flag(help="Write JSON that fits this schema.", metavar="FILE|JSON")] = None
     num_return_sequences: Annotated[int | None, flag(help="Give this many samples or beams.")] = None
     forced_bos_token_id: Annotated[int | None, flag(help="Start with this token.")] = None
     forced_eos_token_id: Annotated[int | None, flag(help="End with this token at the length limit.")] = None
@@ -98,8 +112,28 @@ class DecodingFlags:
         from mirada.decoding import Options
 
         chosen = {name: value for name, value in vars(self).items() if value is not None and value != []}
+        if self.logit_bias:
+            chosen["logit_bias"] = dict(map(_bias, self.logit_bias))
+        if self.schema is not None and not self.schema.lstrip().startswith("{"):
+            chosen["schema"] = _schema_file(Path(self.schema))
         Options.check(chosen)
         return chosen
+
+
+def _bias(written: str) -> tuple[int, float]:
+    token, _, amount = written.partition("=")
+    try:
+        return int(token), float(amount)
+    except ValueError:
+        raise InputError(f"--logit-bias takes a token id and an amount, as in 50256=-100, not {written!r}") from None
+
+
+def _schema_file(path: Path) -> Any:
+    try:
+        with path.expanduser().open("rb") as file:
+            return json.loads(file.read(LARGEST_SCHEMA_FILE))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a JSON schema: {first_line(error)}") from None
 
 
 def expanded(command: Callable[..., Any]) -> Callable[..., Any]:

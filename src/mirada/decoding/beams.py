@@ -31,10 +31,7 @@ class BeamSearch(Search):
         self.results = sorted(self.results, key=lambda result: -result.score)[:beams]
 
         if not survivors and not self.results:  # the rules banned every token
-            self.results = [
-                Branch(old.ids, old.text, old.state, self._penalised(old.score, length - 1), "length")
-                for old in self.live
-            ]
+            self.results = [self._ended(old) for old in self.live]
         if survivors and self._could_improve(survivors[0]):
             self._hand_down_states(survivors)
             return
@@ -78,6 +75,10 @@ class BeamSearch(Search):
                 found.append((total + luck[drawn], (total, branch, int(tokens[drawn]))))
         luckiest = sorted(found, key=lambda each: -each[0])[:count]
         return sorted((candidate for _, candidate in luckiest), key=lambda candidate: -candidate[0])
+
+    def _ended(self, beam: Branch) -> Branch:
+        score = self._penalised(beam.score, len(beam.ids))
+        return Branch(beam.ids, beam.text, beam.state, score, self._dead_end(beam.ids))
 
     def _penalised(self, score: float, length: int) -> float:
         return float(score / max(1, length - self.prompt_length) ** self.options.length_penalty)

@@ -91,7 +91,7 @@ class Speculation:
 
         drafted, matched, chance = {}, {}, 1.0  # that all guesses so far are right
         while len(search.guesses) < min(MOST_GUESSES, room) and ids[-1] not in search.options.eos_token_id:
-            match, odds = _continuation(np.concatenate([search.source, ids])), 0.0
+            match, odds = _continuation(np.concatenate([search.quotable, ids])), 0.0
             if match:
                 matched[len(ids)], odds = match, self._match_odds[match.kind]
             match_gain = chance * odds * worth - row

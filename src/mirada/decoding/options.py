@@ -1,9 +1,11 @@
 """The decoding options: their ranges, and how a call's options combine with a checkpoint's."""
 
 import difflib
+import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,7 +15,9 @@ from mirada.errors import CheckpointError, InputError
 
 MAX_WIDTH = 256  # beams or samples of one prompt
 MAX_STOPS, MAX_STOP_LENGTH = 256, 4096
+MAX_SCHEMA_LENGTH, MAX_BIAS = 100_000, 100
 SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+NEVER_STORED = ("seed", "presence_penalty", "frequency_penalty", "logit_bias", "schema")  # transformers has none
 
 # Settings that would change the result, with the values at which they don't.
 UNIMPLEMENTED: dict[str, Any] = {
@@ -44,8 +48,12 @@ def _count(default: int | None, least: int = 0, most: float = math.inf) -> Any:
     return _option(default, expected, lambda value: _whole(value) and least <= value <= most, int)
 
 
+def _real(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
 def _number(default: float, expected: str, valid: Callable[[Any], bool]) -> Any:
-    return _option(default, expected, lambda x: isinstance(x, Real) and not isinstance(x, bool) and valid(x), float)
+    return _option(default, expected, lambda x: _real(x) and valid(x), float)
 
 
 def _flag() -> Any:
@@ -69,9 +77,29 @@ def _are_stops(value: Any) -> bool:
     return len(stops) <= MAX_STOPS and all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops)
 
 
+def _are_biases(value: Any) -> bool:
+    """JSON has only text for keys, so an id may be written as text."""
+
+    def is_token(key: Any) -> bool:
+        return key.isdecimal() and len(key) < 12 if isinstance(key, str) else _whole(key) and key >= 0
+
+    return isinstance(value, Mapping) and all(is_token(k) and _real(x) and abs(x) <= MAX_BIAS for k, x in value.items())
+
+
+def _schema_text(schema: Any) -> str | None:
+    """Of a mapping, its JSON or a Pydantic model; None if it is none of them."""
+    try:
+        schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+        text = json.dumps(dict(schema), ensure_ascii=False, allow_nan=False) if isinstance(schema, Mapping) else ""
+        return text if 0 < len(text.encode()) <= MAX_SCHEMA_LENGTH else None
+    except (TypeError, ValueError, RecursionError):
+        return None
+
+
 @dataclass(frozen=True)
 class Options:
-    """The names, meanings and order of application are those of transformers."""
+    """The names, meanings and order of application are those of transformers, or else of OpenAI's API."""
 
     max_new_tokens: int | None = _count(None)
     min_new_tokens: int | None = _count(None)
@@ -89,6 +117,17 @@ class Options:
     )
     no_repeat_ngram_size: int = _count(0)
     repetition_penalty: float = _number(1.0, "a number from 1e-6 to 1e6", lambda x: 1e-6 <= x <= 1e6)
+    presence_penalty: float = _number(0.0, "a number from -2 to 2", lambda x: abs(x) <= 2)
+    frequency_penalty: float = _number(0.0, "a number from -2 to 2", lambda x: abs(x) <= 2)
+    logit_bias: Mapping[int, float] | None = _option(
+        None,
+        f"a mapping from token ids to numbers from -{MAX_BIAS} to {MAX_BIAS}",
+        _are_biases,
+        lambda biases: {int(token): float(amount) for token, amount in biases.items()},
+    )
+    schema: str | None = _option(
+        None, f"a JSON schema of up to {MAX_SCHEMA_LENGTH:,} bytes", lambda x: bool(_schema_text(x)), _schema_text
+    )
     num_return_sequences: int = _count(1, least=1, most=MAX_WIDTH)
     eos_token_id: tuple[int, ...] = _tokens()
     forced_bos_token_id: tuple[int, ...] = _tokens()
@@ -130,6 +169,12 @@ class Options:
             raise InputError(f"num_return_sequences={options.num_return_sequences} needs as many beams, or sampling")
         return options
 
+    @cached_property
+    def biases(self) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens and amounts of `logit_bias`."""
+        biases = self.logit_bias or {}
+        return np.array(list(biases), np.int64), np.array(list(biases.values()), np.float32)
+
     def limit(self, prompt_length: int, context: int) -> int:
         """The length, prompt included, at which generation stops."""
         if self.max_new_tokens is not None:
@@ -149,7 +194,7 @@ def _checked(name: str, value: Any, vocabulary: float) -> Any:
     if not FIELDS[name]["valid"](value):
         raise InputError(f"{name} must be {FIELDS[name]['expected']}, not {repr(value)[:60]}")
     value = FIELDS[name]["tidy"](value)
-    if isinstance(value, tuple) and name != "stop":
+    if isinstance(value, tuple | dict) and name != "stop":
         highest = max((max(_listed(item)) for item in value), default=0)
         if highest >= vocabulary:
             raise InputError(f"{name} has the id {highest}, but the model has only {vocabulary:,} tokens")
@@ -160,7 +205,7 @@ def _stored_defaults(stored: Mapping[str, Any], chosen: Mapping[str, Any], vocab
     for name, harmless in UNIMPLEMENTED.items():
         if stored.get(name) not in (None, harmless):
             raise CheckpointError(f"The model's generation settings use {name}, which Mirada doesn't implement")
-    values = {**stored, "stop": stored.get("stop_strings"), "seed": None}
+    values = {**stored, "stop": stored.get("stop_strings"), **dict.fromkeys(NEVER_STORED)}
     for total, new in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
         if total in chosen:
             values[new] = None

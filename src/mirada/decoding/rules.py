@@ -7,9 +7,15 @@ from mirada.decoding.options import Options
 
 def apply_rules(scores: np.ndarray, ids: np.ndarray, options: Options, prompt_length: int, limit: int) -> None:
     """Edit the `scores` of the token after `ids`, in place."""
+    if options.logit_bias:
+        tokens, amounts = options.biases
+        scores[tokens] += amounts
     if options.repetition_penalty != 1:
         seen, penalty = scores[ids], np.float32(options.repetition_penalty)
         scores[ids] = np.where(seen < 0, seen * penalty, seen / penalty)
+    if options.presence_penalty or options.frequency_penalty:
+        written, counts = np.unique(ids[prompt_length:], return_counts=True)
+        scores[written] -= (options.presence_penalty + options.frequency_penalty * counts).astype(np.float32)
     if options.no_repeat_ngram_size:
         scores[_would_repeat(ids, options.no_repeat_ngram_size)] = -np.inf
     for *start, last in options.bad_words_ids:
@@ -24,14 +30,21 @@ def apply_rules(scores: np.ndarray, ids: np.ndarray, options: Options, prompt_le
             scores[list(forced)] = 0
     if options.suppress_tokens:
         scores[list(options.suppress_tokens)] = -np.inf
-    first_free = prompt_length + (prompt_length == 1 and bool(options.forced_bos_token_id))
-    if len(ids) == first_free:
+    if options.begin_suppress_tokens and len(ids) == first_free(options, prompt_length):
         scores[list(options.begin_suppress_tokens)] = -np.inf
+
+
+def first_free(options: Options, prompt_length: int) -> int:
+    """The position of the first token that the model chooses."""
+    return prompt_length + (prompt_length == 1 and bool(options.forced_bos_token_id))
 
 
 def only_bans(options: Options) -> bool:
     """Whether the rules leave a token's score as it is, or else make it -inf."""
-    return options.repetition_penalty == 1 and not options.forced_bos_token_id and not options.forced_eos_token_id
+    shifts = options.logit_bias or options.presence_penalty or options.frequency_penalty
+    return options.repetition_penalty == 1 and not (
+        shifts or options.forced_bos_token_id or options.forced_eos_token_id
+    )
 
 
 def _would_repeat(ids: np.ndarray, n: int) -> np.ndarray:

@@ -1,11 +1,11 @@
 """Greedy decoding and sampling: each branch goes its own way, one token at a time."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
+from mirada.decoding.likelihoods import Likelihood
 from mirada.decoding.options import Options
 from mirada.decoding.rules import only_bans
 from mirada.decoding.search import Branch, Feed, Search
@@ -16,9 +16,9 @@ from mirada.ops.cpu import select
 class Sampling(Search):
     def __init__(self, start: Branch, options: Options, limit: int, seed: int) -> None:
         super().__init__(start, options, limit, seed)
-        self.on_finish: Callable[[Branch], None] | None = None  # sees a branch while it still has its state
+        self.top: int | None = None  # if set, branches note each token's likelihood, with this many of the likeliest
         self.guesses: list[int] = []  # at a lone branch's next tokens, for the coming step to check
-        self.source = np.empty(0, np.int64)  # other text that guesses may copy from
+        self.quotable = np.empty(0, np.int64)  # other text that guesses may copy from
 
     def feeds(self) -> list[Feed]:
         if not self.guesses:
@@ -30,7 +30,7 @@ class Sampling(Search):
         rows = list(zip(logits, normalisers.tolist(), strict=True))
         if not self.results:  # the prompt was read once, and all samples start from it
             first = self.live[0]
-            self.live += [replace(first, state=first.state.fork()) for _ in range(self.width - 1)]
+            self.live += [replace(first, state=first.state.fork(), likelihoods=[]) for _ in range(self.width - 1)]
             self.results = list(self.live)
             rows *= self.width
         guesses, self.guesses = self.guesses, []
@@ -45,6 +45,8 @@ class Sampling(Search):
                     self.on_finish(branch)
                 branch.state.release()
         self.live = [branch for branch in self.live if not branch.finish_reason]
+        if not self.live:
+            self.close()
 
     def choose(self, branch: Branch, ids: np.ndarray, logits: np.ndarray) -> tuple[int | None, float]:
         """The token after `ids`, or None if the rules ban all, and by how many logits it beat the next best."""
@@ -61,10 +63,12 @@ class Sampling(Search):
         return int(tokens[best[0]]) if best else None, margin
 
     def _extend(self, branch: Branch, logits: np.ndarray, normaliser: float) -> int | None:
-        token, _ = self.choose(branch, branch.ids, logits)
+        token, _ = self.choose(branch, branch.ids, logits if self.top is None else logits.copy())
         if token is None:
-            branch.finish_reason = "length"
+            branch.finish_reason = self._dead_end(branch.ids)
             return None
+        if self.top is not None:
+            branch.likelihoods.append(Likelihood.of(token, logits, normaliser, self.top, len(branch.text.text)))
         branch.ids, branch.text = np.concatenate((branch.ids, [token])), branch.text.push(token)
         branch.score += float(logits[token]) - normaliser
         branch.finish_reason = self._finish_reason(token, branch.text, len(branch.ids))

@@ -1,16 +1,21 @@
 """What greedy decoding, sampling and beam search share."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from mirada.decoding.likelihoods import Likelihood
 from mirada.decoding.options import Options
-from mirada.decoding.rules import apply_rules
+from mirada.decoding.rules import apply_rules, first_free
 from mirada.decoding.text import TextStream
 from mirada.errors import CheckpointError
 from mirada.ops.cpu import select
+
+if TYPE_CHECKING:
+    from mirada.decoding.schema import Guide
 
 
 class State(Protocol):
@@ -45,9 +50,13 @@ class Network(Protocol):
 
 def normalisers(logits: np.ndarray, threads: int) -> np.ndarray:
     """What to subtract from each row to get log-probabilities."""
-    if not np.isfinite(found := select.log_sum_exps(logits, threads)).all():
+    return check_finite(select.log_sum_exps(logits, threads))
+
+
+def check_finite(normalisers: np.ndarray) -> np.ndarray:
+    if not np.isfinite(normalisers).all():
         raise CheckpointError("The model's logits are not finite: its weights are damaged, or 16 bits overflowed")
-    return found
+    return normalisers
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -66,6 +75,7 @@ class Branch:
     state: State
     score: float = 0.0
     finish_reason: str | None = None
+    likelihoods: list[Likelihood] = field(default_factory=list)  # of its new tokens, if the search notes them
 
 
 class Search(ABC):
@@ -76,6 +86,11 @@ class Search(ABC):
         self.prompt_length = len(start.ids)
         self.live: list[Branch] = [start]
         self.results: list[Branch] = []
+        self.source: np.ndarray | None = None  # what an encoder reads for it
+        self.guide: Guide | None = None  # for options.schema
+        self.on_finish: Callable[[Branch], None] | None = None  # sees a sample while it still has its state
+        self.reused = 0  # tokens of the prompt whose cache came from another search
+        self.error: Exception | None = None  # why a shared loop closed it
         if self.prompt_length >= limit:
             start.finish_reason = "length"
             self.results = [start] * options.num_return_sequences
@@ -85,6 +100,16 @@ class Search(ABC):
     def width(self) -> int:
         """The most branches that will be live at once."""
         return max(self.options.num_beams, self.options.num_return_sequences)
+
+    @property
+    def read(self) -> int:
+        """The tokens of the user's prompt."""
+        return self.prompt_length if self.source is None else len(self.source)
+
+    @property
+    def written(self) -> int:
+        """The new tokens of its results so far, or else of its likeliest branch."""
+        return sum(len(branch.ids) - self.prompt_length for branch in self.results or self.live[:1])
 
     def feeds(self) -> list[Feed]:
         return [Feed(branch.state, branch.ids[branch.state.length :]) for branch in self.live]
@@ -97,9 +122,18 @@ class Search(ABC):
         for branch in self.live:
             branch.state.release()
         self.live = []
+        if self.guide:
+            self.guide.forget()
 
     def apply_rules(self, scores: np.ndarray, ids: np.ndarray) -> None:
         apply_rules(scores, ids, self.options, self.prompt_length, self.limit)
+        if self.guide and len(ids) >= (start := first_free(self.options, self.prompt_length)):
+            self.guide.restrict(scores, ids[start:])
+
+    def _dead_end(self, ids: np.ndarray) -> str:
+        """The finish reason of a branch for which the rules have banned every token."""
+        whole = self.guide and self.guide.is_whole(ids[first_free(self.options, self.prompt_length) :])
+        return "stop" if whole else "length"
 
     def _finish_reason(self, token: int, text: TextStream, length: int) -> str | None:
         if text.stopped or token in self.options.eos_token_id:

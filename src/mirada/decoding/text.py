@@ -39,10 +39,13 @@ class TextStream:
 
     def settled(self) -> str:
         """The text that no later token can take back."""
-        text = self.text
-        longest = max(map(len, self.stops), default=0)
-        starts = range(max(0, len(text) - longest + 1), len(text))
-        return text[: next((at for at in starts if any(stop.startswith(text[at:]) for stop in self.stops)), None)]
+        text, end = self.text, len(self.text)
+        for stop in self.stops:
+            at = text.find(stop[0], max(0, len(text) - len(stop) + 1), end)
+            while at >= 0 and not stop.startswith(text[at:]):
+                at = text.find(stop[0], at + 1, end)
+            end = end if at < 0 else at
+        return text[:end]
 
     def final(self) -> str:
         """The text if no more tokens come. Half a character at the very end is left out."""

@@ -3,7 +3,8 @@
 import io
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,14 +33,25 @@ def is_image(value: Any) -> bool:
 
 def open_image(source: Any) -> Image.Image:
     """From a path, a file's bytes, a Pillow image, or an array [y, x] or [y, x, channel]."""
-    name = str(source)[:200] if isinstance(source, str | os.PathLike) else "The picture"
+    with _opening(str(source)[:200] if isinstance(source, str | os.PathLike) else "The picture"):
+        if isinstance(source, str | os.PathLike | bytes):
+            file = io.BytesIO(source) if isinstance(source, bytes) else Path(source).expanduser()
+            with Image.open(file, formats=FORMATS) as opened:
+                return _to_rgb(ImageOps.exif_transpose(opened))
+        return _to_rgb(ImageOps.exif_transpose(source) if isinstance(source, Image.Image) else _from_array(source))
+
+
+def count_pixels(file: bytes) -> int:
+    """From the header alone, since a small file may hold a huge picture."""
+    with _opening("The picture"), Image.open(io.BytesIO(file), formats=FORMATS) as opened:
+        return opened.width * opened.height
+
+
+@contextmanager
+def _opening(name: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
-            if isinstance(source, str | os.PathLike | bytes):
-                file = io.BytesIO(source) if isinstance(source, bytes) else Path(source).expanduser()
-                with Image.open(file, formats=FORMATS) as opened:
-                    return _to_rgb(ImageOps.exif_transpose(opened))
-            return _to_rgb(ImageOps.exif_transpose(source) if isinstance(source, Image.Image) else _from_array(source))
+            yield
     except Image.UnidentifiedImageError:
         raise InputError(f"{name} is not a picture in a known format ({', '.join(FORMATS)})") from None
     except Exception as error:  # a damaged file can make a decoder raise anything

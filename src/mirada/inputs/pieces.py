@@ -36,6 +36,13 @@ class Spelling:
             for token, entry in zip(ids, self._tokenizer.tokens(ids, target=target), strict=True)
         ]
 
+    def of_output(self, count: int) -> list[bytes]:
+        """What each of a decoder's first `count` ids adds to its text, which for a special token is nothing."""
+        ids = [token for token in range(count) if token not in self._tokenizer.special_ids]
+        entries = self._tokenizer.tokens(ids, target=True)
+        spelt = {token: self.of_entry(entry) for token, entry in zip(ids, entries, strict=True)}
+        return [spelt.get(token, b"") for token in range(count)]
+
 
 def readable(pieces: Iterable[bytes]) -> list[str]:
     """A text for each of consecutive tokens. "é⟨1/2⟩" is the first of two that share é, and "⟨C3⟩" a stray byte."""

@@ -14,6 +14,7 @@ from mirada.inputs.tokenizer_settings import Settings
 
 LARGEST_ID = 2**32 - 1  # that the library can hold
 FEW_TEXTS = 2  # up to this many, waking the library's threads costs more than it saves
+LONG_TEXT = 20_000  # characters; only the library's batch call lets other threads run meanwhile
 
 
 class Pieces(NamedTuple):
@@ -109,7 +110,7 @@ class Tokenizer:
         if self._marian:
             return [self._marian["source"](text) for text in texts]
         with reading(self._file):
-            if len(texts) <= FEW_TEXTS:
+            if len(texts) <= FEW_TEXTS and sum(map(len, texts)) < LONG_TEXT:
                 return [self.backend.encode(text, add_special_tokens=False).ids for text in texts]
             return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
@@ -122,7 +123,10 @@ class Tokenizer:
         if self._marian:
             raise InputError("A Marian tokenizer can't say where its tokens are in the text")
         with reading(self._file):
-            found = self.backend.encode(checked_text(text), add_special_tokens=False)
+            if len(checked_text(text)) < LONG_TEXT:
+                found = self.backend.encode(text, add_special_tokens=False)
+            else:
+                (found,) = self.backend.encode_batch([text], add_special_tokens=False)
         return Pieces(found.ids, found.offsets, cast(list[int], found.word_ids))  # only a template's tokens lack one
 
     def wrap(self, first: list[int], second: list[int] | None = None) -> Wrapped:

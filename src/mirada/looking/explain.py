@@ -8,7 +8,6 @@ import numpy as np
 
 from mirada.decoding import BeamSearch, Feed, Loop, Options, Search
 from mirada.decoding.options import SAMPLING
-from mirada.decoding.rules import apply_rules
 from mirada.decoding.search import normalisers
 from mirada.decoding.shaping import shape
 from mirada.errors import InputError
@@ -152,7 +151,7 @@ class Watcher:
         search, options = self._search, self._search.options
         own = logits - np.float32(select.log_sum_exp(logits))
         scores = (own if isinstance(search, BeamSearch) else logits).copy()
-        apply_rules(scores, ids, options, search.prompt_length, search.limit)
+        search.apply_rules(scores, ids)
         probabilities = np.exp(own)
         adjusted = select.weights(scores, options.temperature if options.do_sample else 1.0)
         adjusted /= adjusted.sum()

@@ -22,12 +22,12 @@ def chat(
     variables: Mapping[str, Any],
     defaults: Mapping[str, Any] = {},
 ) -> list[Generation]:
-    options, alone = _options(model, asked, defaults), len(conversations) == 1
-    return run(model, [_job(model, messages, options, variables, alone) for messages in conversations])
+    options, alone = resolve_turn(model, asked, defaults), len(conversations) == 1
+    return run(model, [new_job(model, messages, options, variables, alone) for messages in conversations])
 
 
 def stream_chat(model: Loaded, messages: Any, asked: Mapping[str, Any], variables: Mapping[str, Any]) -> Stream:
-    return Stream(model, _job(model, messages, _options(model, asked, {}), variables, alone=True))
+    return Stream(model, new_job(model, messages, resolve_turn(model, asked), variables, alone=True))
 
 
 def turn_ends(model: Loaded) -> dict[str, Any]:
@@ -43,11 +43,11 @@ def rendered(model: Loaded, messages: Any, variables: Mapping[str, Any]) -> tupl
     return prompt, prompt_ids(model, prompt, special_tokens=False)
 
 
-def _options(model: Loaded, asked: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
+def resolve_turn(model: Loaded, asked: Mapping[str, Any], defaults: Mapping[str, Any] = {}) -> Options:
     return resolve(model, asked, {**defaults, **turn_ends(model)})
 
 
-def _job(model: Loaded, messages: Any, options: Options, variables: Mapping[str, Any], alone: bool) -> Job:
+def new_job(model: Loaded, messages: Any, options: Options, variables: Mapping[str, Any], alone: bool = False) -> Job:
     engine, (prompt, ids) = model.engine, rendered(model, messages, variables)
     options.limit(len(ids), model.context)  # refuses before any cache is taken
     state: Any = (engine.prefixes.resume(ids) if alone else None) or engine.start()

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from safetensors.torch import load as load_tensors
 
+from mirada.checkpoints import Checkpoint
 from mirada.checkpoints.config import Config
 from mirada.errors import CheckpointError, first_line
 from mirada.tasks import pictures
@@ -52,7 +53,7 @@ class Recipe:
         return rows
 
 
-_recipes: WeakKeyDictionary[Loaded, Recipe] = WeakKeyDictionary()
+_recipes: WeakKeyDictionary[Checkpoint, Recipe] = WeakKeyDictionary()
 
 
 def embed(model: Loaded, inputs: list[Any], truncate: bool) -> np.ndarray:
@@ -60,9 +61,9 @@ def embed(model: Loaded, inputs: list[Any], truncate: bool) -> np.ndarray:
     if model.sees_images:
         rows = [hidden[0] for hidden in pictures.hidden_states(model, inputs, wanted=[0])]
         return np.array(rows, np.float32).reshape(len(inputs), len(model.embedding.projection.weight))
-    if model not in _recipes:
-        _recipes[model] = _read_recipe(model)
-    recipe = _recipes[model]
+    if model.checkpoint not in _recipes:
+        _recipes[model.checkpoint] = _read_recipe(model)
+    recipe = _recipes[model.checkpoint]
     nothing = recipe.finish(recipe.pool(np.ones((1, model.embedding.tokens.weight.shape[1]), np.float32))[None])
     result, done = np.empty((len(inputs), nothing.shape[1]), np.float32), 0
     for groups in windowed(model, map(recipe.prepare, inputs), recipe.limit, truncate):

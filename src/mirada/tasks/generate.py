@@ -2,17 +2,26 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
 from mirada.decoding import BeamSearch, Branch, Loop, Options, Sampling, Search, TextStream
+from mirada.decoding.search import State
 from mirada.errors import InputError
-from mirada.runtime.state import State
+from mirada.inputs.pieces import Spelling
+from mirada.inputs.tokenizer import Tokenizer
+from mirada.runtime.seat import Seat
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.prompts import prompt_ids
 from mirada.tasks.results import Generation
+
+if TYPE_CHECKING:
+    from mirada.decoding.schema import Grammars, Guide
+
+_grammars: "WeakKeyDictionary[Tokenizer, Grammars]" = WeakKeyDictionary()
 
 
 @dataclass
@@ -42,12 +51,33 @@ def new_search(model: Loaded, ids: np.ndarray, options: Options, text: TextStrea
     if seed is None:  # one draw for each prompt, so that a batch equals the same calls in a row
         seed = int(torch.randint(2**62, (), device="cpu")) if options.do_sample else 0
     kind = BeamSearch if options.num_beams > 1 else Sampling
-    return kind(Branch(ids, text, state), options, options.limit(len(ids), model.context), seed)
+    search = kind(Branch(ids, text, state), options, options.limit(len(ids), model.context), seed)
+    try:
+        search.guide = _guide(model, options, search.width) if options.schema else None
+    except InputError:
+        search.close()
+        raise
+    return search
+
+
+def _guide(model: Loaded, options: Options, width: int) -> "Guide":
+    from mirada.decoding.schema import Grammars, Guide
+
+    if not model.has_tokenizer:
+        raise InputError(f"{model.name} has no tokenizer, so it can't follow a schema")
+    if model.tokenizer not in _grammars:
+        spelling = Spelling(model.tokenizer)
+        _grammars[model.tokenizer] = Grammars(spelling.of_output(model.engine.vocabulary), not spelling.byte_level)
+    return Guide(_grammars[model.tokenizer].compiled(options.schema), options.eos_token_id, width)
 
 
 def run(model: Loaded, jobs: list[Job]) -> list[Generation]:
-    with Loop(model.engine, (job.search for job in jobs), model.engine.speculation) as loop:
-        loop.finish()
+    searches = [job.search for job in jobs]
+    if isinstance(model.engine, Seat):
+        model.engine.decode(searches).result()
+    else:
+        with Loop(model.engine, searches, model.engine.speculation) as loop:
+            loop.finish()
     return [job.result() for job in jobs]
 
 
@@ -107,8 +137,9 @@ def new_job(model: Loaded, prompt: Any, options: Options) -> Job:
     if model.has_source:
         text = TextStream.after([], model.decode, options.stop)
         search = new_search(model, model.decoder_start, options, text, model.engine.start(source=ids))
+        search.source = ids
         if isinstance(search, Sampling):
-            search.source = ids[ids < model.engine.vocabulary]
+            search.quotable = ids[ids < model.engine.vocabulary]
         return Job(search, "")
     text = TextStream.after(ids.tolist(), model.decode, options.stop)
     lead = prompt if isinstance(prompt, str) else model.decode(ids.tolist()).rstrip("\ufffd")

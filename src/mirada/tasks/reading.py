@@ -18,6 +18,10 @@ TEXTS_AT_ONCE = 256  # tokenized together; bounds the memory that a long list ta
 MAX_WINDOW_PAIRS = 4096
 
 
+class Tokenized(list[int]):
+    """A text that is given as its token ids, without special tokens."""
+
+
 class Window(NamedTuple):
     wrapped: Wrapped
     weight: int  # tokens of text in it
@@ -61,7 +65,7 @@ def windowed(model: Loaded, inputs: Iterable[Any], limit: int, truncate: bool) -
     while some := list(itertools.islice(inputs, TEXTS_AT_ONCE)):
         pairs = [isinstance(each, tuple) and len(each) == 2 for each in some]
         texts = [text for each, pair in zip(some, pairs, strict=True) for text in (each if pair else [each])]
-        ids = iter(model.tokenizer.encode_many(texts))
+        ids = iter(texts if all(isinstance(text, Tokenized) for text in texts) else model.tokenizer.encode_many(texts))
         yield [windows(model, next(ids), next(ids) if pair else None, limit, truncate) for pair in pairs]
 
 
