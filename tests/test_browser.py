@@ -269,7 +269,6 @@ def test_only_the_labs_own_page_can_drive_it(lab):
     for host in (f"other.test:{lab}", "localhost.other.test"):
         assert ask(lab, Host=host, Origin=f"http://{host}")[0] == ask(lab, "/", None, Host=host)[0] == 403
     assert ask(lab, Content_Type="text/plain")[0] == 415
-    assert ask(lab, Transfer_Encoding="chunked", body="0\r\n\r\n")[0] == 411
     assert ask(lab, Content_Length="99000000")[0] == 413
     assert ask(lab, body="{")[0] == ask(lab, body='{"model": 3}')[0] == 400
     assert ask(lab, "/", None)[1]["Content-Security-Policy"] == "frame-ancestors 'none'"

@@ -16,6 +16,7 @@ from mirada.cli.evaluate_command import evaluate
 from mirada.cli.flags import expanded
 from mirada.cli.info_command import info
 from mirada.cli.segment_command import segment
+from mirada.cli.serve_command import serve
 from mirada.cli.train_command import train
 
 COMMANDS: list[Callable[..., Any]] = [
@@ -36,6 +37,7 @@ COMMANDS: list[Callable[..., Any]] = [
     looking.look,
     looking.tokenize,
     looking.lab,
+    serve,
     train,
     evaluate,
     info,

@@ -96,7 +96,8 @@ def lab_application(
     @app.post("/api/model")
     def of_model(asked: OfModel) -> JSONResponse:
         with bench.using(asked.model) as model:
-            return _answer(model.positions() + model.diagram(), facts=_facts(model))
+            recurrent = "cell" in model.info()  # so it has no position vectors
+            return _answer(model.diagram() if recurrent else model.positions() + model.diagram(), facts=_facts(model))
 
     @app.post("/api/trace")
     def of_trace(asked: OfTrace) -> JSONResponse:
@@ -151,7 +152,8 @@ def _facts(model: Model) -> dict[str, Any]:
     generates = "generate" in tasks
     has_source = generates and info["kind"] == "encoder-decoder"
     predicts = generates or "fill_mask" in tasks or len(info.get("labels", ())) > 1
-    tabs = ["overview", "head", "steps", "positions", "diagram", *(["picture"] if pictures else ["tokens", "merges"])]
+    tabs = ["overview", "head", "steps", *([] if "cell" in info else ["positions"]), "diagram"]
+    tabs += ["picture"] if pictures else ["tokens", "merges"]
     tabs += ["layers"] * predicts + ["alignment"] * has_source + ["candidates", "beams", "compare"] * generates
     mask = model.tokenizer.special.get("mask_token") if "fill_mask" in tasks else None
     example = (

@@ -1,5 +1,6 @@
-"""What Mirada's web applications share: a FastAPI application behind guards, served on loopback."""
+"""The API that `mirada serve` answers, and what it shares with the lab: a FastAPI application behind guards."""
 
+from mirada.server.access import Access
 from mirada.server.application import new_application, serve
 
-__all__ = ["new_application", "serve"]
+__all__ = ["Access", "new_application", "serve"]

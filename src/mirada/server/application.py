@@ -1,44 +1,89 @@
-"""An application whose errors are one line of JSON, and the server that runs it."""
+"""An application behind its guards, whose errors are JSON, and the server that runs it."""
 
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import uvicorn
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from mirada.errors import MiradaError, ResourceError
+from mirada.server.access import Access
 from mirada.server.guards import Guards
+from mirada.server.refusals import Refusal, Shape, one_line, response
 
-HOST = "127.0.0.1"
+KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none is closed as they reuse it
 
 
-def new_application(largest_body: int) -> FastAPI:
-    app = FastAPI(openapi_url=None)  # its pages of documentation would load scripts from elsewhere
-    app.add_middleware(Guards, largest_body=largest_body)
+def new_application(
+    largest_body: int, access: Access | None = None, shape: Shape = one_line, app: FastAPI | None = None
+) -> FastAPI:
+    app, access = app or FastAPI(openapi_url=None), access or Access()
+    app.add_middleware(Guards, access=access, largest_body=largest_body, shape=shape)
+    if access.origins:
+        app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
 
+    @app.exception_handler(Exception)
     @app.exception_handler(MiradaError)
-    def refuse(_: Request, error: MiradaError) -> JSONResponse:
-        return JSONResponse({"error": str(error).encode(errors="replace").decode()}, 400)
+    async def refuse(_: Request, error: Exception) -> Response:
+        return response(Refusal.of(error), shape)
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(_: Request, error: HTTPException) -> Response:
+        return response(Refusal(error.detail, error.status_code), shape, error.headers)
 
     @app.exception_handler(RequestValidationError)
-    def refuse_malformed(request: Request, error: RequestValidationError) -> JSONResponse:
-        first = error.errors()[0]
-        return refuse(request, MiradaError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}"))
+    async def refuse_malformed(_: Request, error: RequestValidationError) -> Response:
+        # Of the forms that a field may take, the one that fitted furthest is the one that was meant.
+        faults = [each for each in error.errors() if each["loc"][:2] == error.errors()[0]["loc"][:2]]
+        fault = max(faults, key=lambda each: (not each["type"].endswith("_type"), len(each["loc"])))
+        return response(_malformed(fault), shape)
 
     return app
 
 
-def serve(app: FastAPI, port: int, ready: Callable[[str], object]) -> None:
-    """Until interrupted. Port 0 is any that is free. `ready` gets the address once connections are accepted."""
+def _malformed(fault: Mapping[str, Any]) -> Refusal:
+    if fault["type"] == "json_invalid":
+        return Refusal(f"The request is not JSON: {fault['ctx']['error']} at character {fault['loc'][1]}")
+    if isinstance(cause := fault.get("ctx", {}).get("error"), Refusal):
+        return cause
+    # Pydantic also lists the form that it tried, by the name of a type.
+    path = [str(part)[:60] for part in fault["loc"][1:] if not _names_type(str(part))] or ["The request"]
+    reason = "This server has no such field" if fault["type"] == "extra_forbidden" else fault["msg"]
+    return Refusal(f"{'.'.join(path)}: {reason}", field=path[0] if fault["loc"][1:] else None)
+
+
+def _names_type(part: str) -> bool:
+    return part in ("str", "int", "bool", "constrained-str", "constrained-int") or "[" in part or part[:1].isupper()
+
+
+def serve(
+    app: FastAPI, port: int, ready: Callable[[str], object], access: Access | None = None, patience: int | None = 2
+) -> None:
+    """Until interrupted, and then for up to `patience` seconds while requests finish.
+
+    Port 0 is any that is free. `ready` gets the address once connections are accepted.
+    """
+    access = access or Access()
     try:
-        listener = socket.create_server((HOST, port))
+        listener = socket.create_server((access.address, port), family=access.family, backlog=2048)
     except OSError as error:
-        reason = os.strerror(error.errno or 0)
-        raise ResourceError(f"Can't listen on port {port} ({reason}); choose another with --port") from None
+        place, reason = f"port {port} of {access.address}", os.strerror(error.errno or 0)
+        raise ResourceError(f"Can't listen on {place} ({reason}); choose another with --port") from None
     with listener:
-        ready(f"http://{HOST}:{listener.getsockname()[1]}/")
-        config = uvicorn.Config(app, log_level="warning", ws="none", proxy_headers=False, timeout_graceful_shutdown=2)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a token may wait 40 ms for the next
+        host = f"[{access.address}]" if access.family == socket.AF_INET6 else access.address
+        ready(f"http://{host}:{listener.getsockname()[1]}/")
+        config = uvicorn.Config(
+            app,
+            log_level="warning",
+            ws="none",
+            proxy_headers=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=patience,
+        )
         uvicorn.Server(config).run([listener])

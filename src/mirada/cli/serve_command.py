@@ -1,0 +1,63 @@
+"""`mirada serve`: models behind an OpenAI-compatible API."""
+
+import gc
+import sys
+from contextlib import closing, suppress
+from typing import Annotated
+
+from typer import Option
+
+from mirada import catalogue
+from mirada.cli.flags import Device, ModelFlags, Precision, Threads, flag
+from mirada.cli.terminal import tell
+from mirada.errors import InputError
+
+SWITCH_SECONDS = 0.0005  # a step takes the interpreter back dozens of times, and by default each may wait 5 ms
+
+
+def serve(
+    model: Annotated[
+        list[str] | None, flag("--model", "-m", help="A Hub name or a folder. May be repeated.  [default: for chat]")
+    ] = None,
+    alias: Annotated[list[str] | None, flag(help="The name that clients use. One for each --model, in order.")] = None,
+    host: Annotated[str, Option(help="The address to listen on. Any but loopback needs an API key.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 is any that is free.")] = 8000,
+    api_key: Annotated[str | None, Option(envvar="MIRADA_API_KEY", help="The key that clients must send.")] = None,
+    allow_origin: Annotated[
+        list[str] | None, flag(help="A site whose pages may call the API, as in https://example.org. May be repeated.")
+    ] = None,
+    language: Annotated[str | None, flag(help="en, es or ca, for the default model.  [default: en]")] = None,
+    precision: Precision = "float32",
+    device: Device = "auto",
+    threads: Threads = None,
+) -> None:
+    """Serve models over an OpenAI-compatible API. SIGTERM or Ctrl-C lets running requests finish."""
+    from mirada.inputs import languages
+    from mirada.server import Access
+    from mirada.server import serve as listen
+
+    access = Access(host, api_key, allow_origin or ())
+    sources = _by_name(model or [catalogue.default_model("chat", languages.code(language or "en"))], alias or [])
+    loaded = {
+        name: ModelFlags(source, None, precision, device, threads).load("chat") for name, source in sources.items()
+    }
+
+    from mirada.server.api import api_application
+    from mirada.server.served import Models
+
+    def ready(address: str) -> None:
+        gc.freeze()  # or each full collection would stall all streams while it looks through the libraries
+        tell(f"Serving {', '.join(loaded)} at {address}v1 (documentation at /docs; Ctrl-C stops it).")
+
+    sys.setswitchinterval(SWITCH_SECONDS)
+    with closing(Models(loaded)) as models, suppress(KeyboardInterrupt):
+        listen(api_application(models, access), port, ready, access, patience=None)
+
+
+def _by_name(sources: list[str], aliases: list[str]) -> dict[str, str]:
+    if len(aliases) > len(sources):
+        raise InputError("Each --alias names one --model, and there are more aliases than models")
+    names = aliases + sources[len(aliases) :]
+    if not all(name.strip() and name.isprintable() for name in names) or len(set(names)) < len(names):
+        raise InputError("Each model needs a name of its own; give it one with --alias")
+    return dict(zip(names, sources, strict=True))

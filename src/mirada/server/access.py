@@ -1,0 +1,59 @@
+"""Who may use a server. Any web page that the user has open can send requests to loopback, and must get nothing."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+import socket
+from collections.abc import Iterable
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+
+from mirada.errors import InputError, first_line
+from mirada.server.refusals import Refusal
+
+LOCAL = "127.0.0.1"
+LOOPBACK = re.compile(r"localhost|127(\.\d{1,3}){3}|\[::1\]")
+ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d{1,5})?")
+WITHOUT_KEY = re.compile(r"/health|/openapi\.json|/docs(/[\w./-]*)?")
+
+
+class Access:
+    """The address to listen on, the key that clients must show, and the other sites whose pages may be clients."""
+
+    def __init__(self, host: str = LOCAL, key: str | None = None, origins: Iterable[str] = ()) -> None:
+        try:
+            found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"Can't listen on {host!r}: {first_line(error)}") from None
+        self.family, self.address = min((family, str(address[0])) for family, *_, address in found)  # IPv4 first
+        self._local = ipaddress.ip_address(self.address).is_loopback
+        self.origins = [origin.lower().rstrip("/") for origin in origins]
+        if key is not None and not re.fullmatch(r"[!-~]+", key):
+            raise InputError("The API key must be ASCII letters, digits or signs, without spaces")
+        if key is None and (not self._local or "*" in self.origins):
+            opening = "--allow-origin '*' lets in every web page" if self._local else f"Other machines can reach {host}"
+            raise InputError(f"{opening}, so it needs --api-key or MIRADA_API_KEY")
+        for origin in self.origins:
+            if origin != "*" and not ORIGIN.fullmatch(origin):
+                raise InputError(f"--allow-origin takes a site such as https://example.org:8443, not {origin!r}")
+        self.has_key, self._key = key is not None, _digest(key or "")
+        self._names = {urlsplit(origin).hostname for origin in self.origins if origin != "*"}  # for a reverse proxy
+
+    def check(self, path: str, headers: Headers) -> None:
+        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        name = re.sub(r":\d{1,5}$", "", host)  # any port, for tunnels
+        if self._local and not LOOPBACK.fullmatch(name) and name not in self._names:  # a name made to resolve here
+            raise Refusal("This server answers only at localhost", 403)
+        if origin is not None and not {origin.lower(), "*"} & {f"http://{host}", *self.origins}:
+            raise Refusal("This server answers only its own pages", 403)
+        if self.has_key and not WITHOUT_KEY.fullmatch(path):
+            scheme, _, shown = headers.get("authorization", "").partition(" ")
+            if not hmac.compare_digest(_digest(shown.strip()), self._key) or scheme.lower() != "bearer":
+                raise Refusal("Send the API key, as Authorization: Bearer KEY", 401, code="invalid_api_key")
+
+
+def _digest(key: str) -> bytes:
+    """Digests are equally long, so comparing them doesn't even give the key's length away."""
+    return hashlib.sha256(key.encode()).digest()

@@ -1,0 +1,32 @@
+"""Answering /v1/embeddings."""
+
+import base64
+from typing import Any
+
+from mirada.server.refusals import Refusal
+from mirada.server.served import Visit
+from mirada.server.task_fields import EmbeddingRequest, listed
+from mirada.tasks.embed import embed
+from mirada.tasks.loaded import Loaded
+from mirada.tasks.reading import Tokenized
+
+
+def embeddings(visit: Visit, asked: EmbeddingRequest) -> list[dict[str, Any]]:
+    model, given = visit.loaded, asked.input
+    if asked.dimensions not in (None, size := embed(model, [], False).shape[1]):
+        raise Refusal(f"{model.name} gives only {size} dimensions", 400, "dimensions", "unsupported_parameter")
+    if isinstance(given, list) and isinstance(given[0], int | list) and not model.sees_images:
+        inputs = [_unwrapped(model, ids) for ids in ([given] if isinstance(given[0], int) else given)]
+    else:
+        inputs = listed(given, model.sees_images)
+    rows = embed(model, inputs, asked.truncate).astype("<f4")
+    vectors = rows.tolist() if asked.encoding_format == "float" else [base64.b64encode(row).decode() for row in rows]
+    return [{"object": "embedding", "embedding": vector} for vector in vectors]
+
+
+def _unwrapped(model: Loaded, ids: Any) -> Tokenized:
+    """Ids may come with the special tokens that go around a text, or without."""
+    model.checked_ids(ids)
+    around = model.tokenizer.wrap([])
+    inner = ids[around.first_start : len(ids) - len(around.ids) + around.first_start]
+    return Tokenized(inner if model.tokenizer.wrap(inner).ids == ids else ids)
