@@ -67,7 +67,7 @@ class Scheduler:
         self.tokens: Counter[str] = Counter(prompt=0, cached=0, generated=0)
         self.turns = self.running = self.waiting = 0
         room = engine.cache_budget // PREFIX_SHARE if generates else 0
-        self._prefixes = Prefixes(engine.rewinds if generates else False, KEPT_PREFIXES, room)
+        self._prefixes = Prefixes(engine.rewinds, KEPT_PREFIXES, room)
         self._loop = SharedLoop(engine, engine.speculation, self._prefixes, engine.start)
         self._inbox: SimpleQueue[Order | None] = SimpleQueue()
         self._readings: list[Readings] = []

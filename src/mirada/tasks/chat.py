@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from mirada.decoding import Branch, Options, Sampling, TextStream
+from mirada.decoding import Options, TextStream
 from mirada.errors import InputError
 from mirada.inputs.chat_template import Message, render_chat
-from mirada.runtime.state import State
 from mirada.tasks.generate import Job, Stream, new_search, resolve, run
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.prompts import prompt_ids
@@ -50,15 +49,11 @@ def resolve_turn(model: Loaded, asked: Mapping[str, Any], defaults: Mapping[str,
 def new_job(model: Loaded, messages: Any, options: Options, variables: Mapping[str, Any], alone: bool = False) -> Job:
     engine, (prompt, ids) = model.engine, rendered(model, messages, variables)
     options.limit(len(ids), model.context)  # refuses before any cache is taken
-    state: Any = (engine.prefixes.resume(ids) if alone else None) or engine.start()
+    state = (engine.prefixes.resume(ids) if alone else None) or engine.start()
     search = new_search(model, ids, options, TextStream.after([], model.decode, options.stop), state)
-
-    def keep(branch: Branch) -> None:
-        assert isinstance(branch.state, State)
-        engine.prefixes.keep(branch.ids, branch.state)
-
-    if alone and isinstance(search, Sampling):
-        search.on_finish = keep
+    if alone:
+        prefixes = engine.prefixes  # the present ones, which are closed if the weights may change meanwhile
+        search.on_finish = lambda branch: prefixes.keep(branch.ids, branch.state)
     return Job(search, prompt)
 
 
