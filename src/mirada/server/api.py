@@ -1,6 +1,7 @@
 """The routes of `mirada serve`: OpenAI's, one for each other task, and those that say how the server is doing."""
 
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Response
@@ -8,7 +9,6 @@ from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-import mirada
 from mirada.server import limits, replies
 from mirada.server import task_fields as asking
 from mirada.server.access import Access
@@ -35,7 +35,7 @@ STREAMS: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 
 
 def api_application(models: Models, access: Access) -> FastAPI:
-    app = FastAPIOffline(redoc_url=None, static_url="/docs/files", title="Mirada", version=mirada.__version__)
+    app = FastAPIOffline(redoc_url=None, static_url="/docs/files", title="Mirada", version=version("mirada"))
     app, metrics = new_application(limits.BODY, access, as_openai, app), Metrics(models)
     app.add_middleware(metrics.around)
     # The guards check the key. This gives the documentation page a box for it.
