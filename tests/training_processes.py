@@ -35,6 +35,7 @@ def runs(start):
         "lm": ("lm", LM),
         "lora": ("chat", EXACT | lora),
         "tied": ("translate", EXACT | lessons.SMALL | {"source": "en", "target": "ca", "hold_out": 0.2}),
+        "recurrent": ("translate", EXACT | lessons.SMALL | {"arch": "lstm", "hold_out": 0.2}),
     }
 
 

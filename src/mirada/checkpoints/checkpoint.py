@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from mirada.checkpoints import hub
 from mirada.checkpoints.config import Config
-from mirada.checkpoints.families import reader_for
+from mirada.checkpoints.families import efficient, reader_for
 from mirada.checkpoints.table import Entry, entries, name_pattern
 from mirada.checkpoints.tensors import TensorFiles, missing_weights, weight_files, write_tensors
 from mirada.errors import CheckpointError, InputError, first_line
@@ -72,7 +72,7 @@ class Checkpoint:
         self.config.tensors = self._tensors
         try:
             with torch.device("meta"):
-                self.design = reader_for(self.config)(self.config)
+                self.design = efficient.with_attention(reader_for(self.config)(self.config), self.config)
         except InputError as error:
             raise CheckpointError(f"config.json describes an impossible network. {error}") from None
         self.network = self.design.network
@@ -118,7 +118,7 @@ class Checkpoint:
             raise InputError(f"{folder} is a file; a model is saved as a folder")
         check_target(folder, overwrite)
         dropped = ("auto_map", "torch_dtype")
-        config = {key: value for key, value in self.config.values.items() if key not in dropped}
+        config = efficient.as_stored({key: value for key, value in self.config.values.items() if key not in dropped})
         config["dtype"] = str(dtype).removeprefix("torch.")
         with staged(folder) as fresh:
             for name, data in {**self.files, "config.json": json.dumps(config, indent=2).encode()}.items():
@@ -191,7 +191,7 @@ class Checkpoint:
 
 
 def _read_config(folder: Path) -> Config:
-    return Config(parse_settings((folder / "config.json").read_bytes(), "config.json"))
+    return Config(efficient.as_read(parse_settings((folder / "config.json").read_bytes(), "config.json")))
 
 
 def _plain_name(name: str, prefix: str) -> str:

@@ -55,7 +55,7 @@ def look(
         text, input = str(input), None
     if view in ("positions", "diagram") and text is None and input is None and not as_json:
         loaded = _load(model, None, target)
-        return _save((loaded.positions() + loaded.diagram()).view(view), output, model, open)
+        return _save(_parts(loaded, view).view(view), output, model, open)
 
     text = one_text(text, input)
     loaded = _load(model, text, target)
@@ -68,12 +68,19 @@ def look(
         trace = trace.view(
             view or ("picture" if "picture" in trace.tabs else "head"), kind=kind, layer=layer, head=head
         )
-    page: Any = trace + loaded.positions() + loaded.diagram()
+    page: Any = trace + _parts(loaded, view)
     if trace.ids:
         from mirada.views import tokens
 
         page += tokens(text if second is None else f"{text} {second}", loaded)
     _save(page if view is None or view in trace.tabs else page.view(view), output, model, open)
+
+
+def _parts(loaded: "Model", view: str | None) -> Any:
+    """A recurrent model has no positions to show, and says so if they are asked for."""
+    if "cell" in loaded.info() and view != "positions":
+        return loaded.diagram()
+    return loaded.positions() + loaded.diagram()
 
 
 def _load(model: ModelFlags, text: str | None, target: str | None) -> "Model":

@@ -12,6 +12,8 @@ def layer_numbers(text: str) -> list[int]:
         found = re.fullmatch(r"(-?\d{1,4})|(\d{1,4})-(\d{1,4})", part)
         if not found:
             raise InputError(f"Layers are numbers or ranges, as in 0,5-7, and {part[:40]!r} is neither")
+        if not found[1] and int(found[2]) > int(found[3]):
+            raise InputError(f"A range of layers goes upwards, as in {found[3]}-{found[2]}, not {part}")
         numbers += [int(found[1])] if found[1] else range(int(found[2]), int(found[3]) + 1)
     return numbers
 

@@ -21,9 +21,9 @@ NO_OBJECT = "∅"
 class Lens:
     def __init__(self, model: Loaded) -> None:
         self._model, network = model, model.network
-        self._norm = (getattr(network, "decoder", None) or network.encoder).norm
+        self._norm = None if model.recurrent else (getattr(network, "decoder", None) or network.encoder).norm
         self._head: Any
-        if isinstance(network, nn.LanguageModel | nn.EncoderDecoder):
+        if model.has_source or isinstance(network, nn.LanguageModel):
             self.predicts, self._head = "next", network.head
         else:
             self.predicts, self._head = next(iter(model.heads.items()), ("", None))

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 
 from mirada import nn
+from mirada.errors import InputError
 from mirada.nn.positions import grid_encoding
 from mirada.tasks.loaded import Loaded
 from mirada.views.diagram_view import Column, Diagram, Part
 from mirada.views.positions_view import Positions, Table, checked_count, formula_table, rotary_table
 
 USUAL_POSITIONS, DETECTOR_GRID = 128, (16, 16)
+SCORES = {"additive": "vᵀ tanh(W sᵢ₋₁ + U hⱼ)", "dot": "sᵢᵀ hⱼ", "general": "sᵢᵀ W hⱼ", "concat": "vᵀ tanh(W [sᵢ; hⱼ])"}
 
 
 def stacks(model: Loaded) -> dict[str, Any]:
@@ -21,6 +23,8 @@ def stacks(model: Loaded) -> dict[str, Any]:
 
 def positions(model: Loaded, n: Any, dimensions: Any) -> Positions:
     """The model's own tables, and then the formulas that it doesn't use, to compare with."""
+    if model.recurrent:
+        raise InputError(f"{model.name} is recurrent: it reads tokens in order, so it has no position vectors")
     n = min(USUAL_POSITIONS, model.context) if n is None else checked_count(n, model.context)
     own = stacks(model)
     with model.engine.lock, torch.no_grad():
@@ -69,8 +73,8 @@ def diagram(model: Loaded) -> Diagram:
         seen.update(new)
         return Part(name, detail, sum(parameter.numel() for parameter in new), **links)
 
-    columns = []
-    for side, stack in stacks(model).items():
+    columns = _recurrent_columns(model.network, part) if model.recurrent else []
+    for side, stack in () if columns else stacks(model).items():
         before, block = list(_input_parts(model.network, stack, part)), list(_block_parts(stack.blocks[0], part))
         after = [part(_norm_name(stack.norm), "", stack.norm)] if stack.norm else []
         columns.append(Column(side, before, block, len(stack.blocks), after))
@@ -83,6 +87,18 @@ def diagram(model: Loaded) -> Diagram:
         if not column.after:
             column.after.append(Part("states"))
     return Diagram(model.name, sum(parameter.numel() for parameter in model.network.parameters()), columns)
+
+
+def _recurrent_columns(network: Any, part: Any) -> list[Column]:
+    encoder, decoder, width = network.encoder, network.decoder, network.width
+    cells = f"{network.layers} × {network.cell.upper()}"
+    tables = [part("embedding", "E: " + _shape(side.embedding.tokens), side.embedding) for side in (encoder, decoder)]
+    reads = part("cells", f"{cells}, → and ← · {width:,} → 2 × {width // 2:,}", encoder)
+    writes = part("cells", f"{cells} · {decoder.cell.input_size:,} → {width:,}", decoder.cell, decoder.bridge)
+    sees = part("cross", SCORES[network.attention], decoder.attention) if decoder.attention else part("context", "c")
+    output = part("feed_forward", _shape(decoder.output, " → ") + " · tanh", decoder.output)
+    block = [sees, writes, output] if decoder.reads_context else [writes, sees, output]
+    return [Column("encoder", tables[:1], [reads], 1, []), Column("decoder", tables[1:], block, 1, [])]
 
 
 def _input_parts(network: Any, stack: Any, part: Any) -> Iterator[Part]:
@@ -118,7 +134,9 @@ def _block_parts(block: Any, part: Any) -> Iterator[Part]:
     def attention(layer: Any, *more: Any) -> Part:
         heads = layer.heads
         notes = [f"h = {heads.count}", f"dₖ = {heads.size}", *[f"{heads.kv_count} KV"] * (heads.kv_count < heads.count)]
-        notes += ["RoPE"] * bool(layer.rotary) + [f"±{heads.mask.window}"] * bool(heads.mask.window)
+        notes += ["RoPE"] * bool(layer.rotary) + ["φ(q)·φ(k)"] * heads.linear
+        pattern = {"±": heads.mask.window, "global ": heads.mask.global_tokens, "stride ": heads.mask.stride}
+        notes += [f"{name}{value}" for name, value in pattern.items() if value]
         return part(
             "cross" if layer.cross else "masked" if heads.mask.causal else "self", " · ".join(notes), layer, *more
         )

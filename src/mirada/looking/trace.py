@@ -83,7 +83,8 @@ class Trace(Attention):
 
     def hidden_states(self, kind: str = "self") -> np.ndarray:
         """[1 + layer, token, width]: the embedding, and then each traced block's output, before any final norm."""
-        stack = self._states["encoder"] if self._of(kind).kind == "encoder" else self._output
+        side = kind if kind in ("encoder", "decoder") and len(self._states) > 1 else self._of(kind).kind
+        stack = self._states.get(side, self._output)
         return np.stack([stack.embedding, *stack.outputs.values()])
 
     def habits(self, kind: str = "self") -> dict[str, np.ndarray]:
@@ -109,11 +110,14 @@ class Trace(Attention):
         """[written token, source token]: cross-attention, as the mean of all layers and heads unless one is chosen.
 
         Idle heads rest on the same few tokens whatever is written. So special tokens get 0, each column loses its
-        lower quartile, and rows are scaled back to a sum of 1.
+        lower quartile, and rows are scaled back to a sum of 1. A recurrent model's one head is never idle, and stays.
         """
-        maps = self._of(self.view("alignment", layer=layer, head=head).start["kind"])
+        chosen = self.view("alignment", layer=layer, head=head).start
+        maps, head = self._of(chosen["kind"]), None if chosen.get("head") == -1 else head
         layers = maps.layers if layer is None else [maps.layer(layer)]
         weights = np.mean([each.weights().mean(0) if head is None else each.weights()[head] for each in layers], 0)
+        if not maps.sinks:
+            return weights
         if len(weights) >= 4:
             weights = (weights - np.quantile(weights, 0.25, axis=0, method="lower")).clip(0)
         weights[:, maps.special] = 0

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mirada.errors import CheckpointError, InputError
-from mirada.looking import parts
+from mirada.looking import parts, recurrent
 from mirada.looking.lens import Lens
 from mirada.looking.subject import Subject, subject
 from mirada.looking.trace import States, Trace
@@ -26,8 +26,11 @@ class Kind(NamedTuple):
 
 
 def trace(model: Loaded, inputs: Any, target: Any, layers: Any, off: Any) -> Trace:
+    if model.recurrent:
+        _chosen(layers, {"decoder": 1})
+        return recurrent.trace(model, inputs, target, off)
     stacks = parts.stacks(model)
-    kinds, chosen = _kinds(stacks), _chosen(layers, stacks)
+    kinds, chosen = _kinds(stacks), _chosen(layers, {side: len(stack.blocks) for side, stack in stacks.items()})
     silenced, about = _silenced(off, kinds), subject(model, inputs, target)
     _require_room(kinds, chosen, about)
 
@@ -68,9 +71,8 @@ def _kinds(stacks: dict[str, Any]) -> dict[str, Kind]:
     return kinds | {"cross": Kind("decoder", "encoder", [block.cross_attention for block in stacks["decoder"].blocks])}
 
 
-def _chosen(layers: Any, stacks: dict[str, Any]) -> dict[str, list[int]]:
+def _chosen(layers: Any, depths: dict[str, int]) -> dict[str, list[int]]:
     """Negative numbers count from the end. Where one stack is shorter, it goes without the layers that it lacks."""
-    depths = {side: len(stack.blocks) for side, stack in stacks.items()}
     deepest = max(depths.values())
     wanted = range(deepest) if layers is None else layers if isinstance(layers, Iterable) else [layers]
     numbers = [_index(number, deepest, "layers") for number in wanted]

@@ -28,6 +28,8 @@ def _translates(model: Loaded) -> bool:
 
 
 def _summarizes(model: Loaded) -> bool:
+    if model.recurrent:
+        return "summarization" in model.task_settings
     return _chats(model) or (model.has_source and model.model_type != "marian")
 
 

@@ -8,19 +8,13 @@ from mirada.tasks.loaded import Loaded
 
 def describe(model: Loaded) -> dict[str, Any]:
     stacks = {side: getattr(model.network, side) for side in ("encoder", "decoder") if hasattr(model.network, side)}
-    block = next(iter(stacks.values())).blocks[0]
-    hidden, width = block.feed_forward.up.weight.shape
     facts = {
         "name": model.name,
         "model_type": model.model_type,
         "kind": "-".join(stacks),
         "tasks": abilities(model),
         "parameters": sum(parameter.numel() for parameter in model.network.parameters()),
-        "layers": sum(len(stack.blocks) for stack in stacks.values()),
-        "width": width,
-        "heads": block.attention.heads.count,
-        "key_value_heads": block.attention.heads.kv_count,
-        "feed_forward_width": hidden,
+        **(_recurrent(model.network) if model.recurrent else _transformer(list(stacks.values()))),
     }
     if not model.sees_images:
         facts |= {"context": model.context, "vocabulary": len(model.embedding.tokens.weight)}
@@ -32,4 +26,23 @@ def describe(model: Loaded) -> dict[str, Any]:
         "precision": model.engine.placement.precision,
         "runs_on": model.engine.backend.description,
         "threads": model.engine.placement.threads,
+    }
+
+
+def _recurrent(network: Any) -> dict[str, Any]:
+    return {"layers": 2 * network.layers, "width": network.width, "cell": network.cell, "attention": network.attention}
+
+
+def _transformer(stacks: list[Any]) -> dict[str, Any]:
+    block = stacks[0].blocks[0]
+    heads, (hidden, width) = block.attention.heads, block.feed_forward.up.weight.shape
+    pattern = {name: value for name in ("window", "global_tokens", "stride") if (value := getattr(heads.mask, name))}
+    return {
+        "layers": sum(len(stack.blocks) for stack in stacks),
+        "width": width,
+        "heads": heads.count,
+        "key_value_heads": heads.kv_count,
+        "feed_forward_width": hidden,
+        "attention": "linear" if heads.linear else "sparse" if pattern else "full",
+        **pattern,
     }

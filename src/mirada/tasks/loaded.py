@@ -13,8 +13,10 @@ from mirada.checkpoints import Checkpoint
 from mirada.errors import CheckpointError, InputError
 from mirada.inputs.tokenizer import Tokenizer
 from mirada.machine import require_memory
+from mirada.nn.recurrent import RecurrentEncoderDecoder
 from mirada.runtime import Engine
 from mirada.runtime.placement import Placement
+from mirada.runtime.recurrent import RecurrentEngine
 
 # Old versions of transformers wrote all their defaults into config.json. These two were nobody's choice.
 LIBRARY_DEFAULTS = {"max_length": 20, "top_k": 50}
@@ -27,6 +29,7 @@ class Loaded:
         self.checkpoint, self.name, self.context = checkpoint, checkpoint.name, checkpoint.design.context
         self.network: Any = checkpoint.network
         self.model_type: str = checkpoint.config.get("model_type")
+        self.recurrent = isinstance(self.network, RecurrentEncoderDecoder)
         if placement is None:
             return
         if placement.device.type == "cpu":
@@ -35,7 +38,8 @@ class Loaded:
                 sum(parameter.numel() for parameter in self.network.parameters()) if int8 else checkpoint.stored_bytes
             )
             require_memory(needed, self.name, "choose a smaller model" + ("" if int8 else ", or the precision int8"))
-        self.engine = Engine(self.network, self.context, placement, checkpoint.value)
+        kind = RecurrentEngine if self.recurrent else Engine
+        self.engine: Engine = kind(self.network, self.context, placement, checkpoint.value)
         self.engine.fill(checkpoint.weights())
 
     @cached_property
@@ -59,6 +63,12 @@ class Loaded:
     def labels(self) -> list[str]:
         return self.checkpoint.config.labels()
 
+    @cached_property
+    def width(self) -> int:
+        if self.recurrent:
+            return self.network.width
+        return len(next(x for x in self.network.modules() if isinstance(x, nn.Block)).attention.output.weight)
+
     @property
     def sees_images(self) -> bool:
         return not isinstance(self.embedding, nn.TokenEmbedding)
@@ -66,7 +76,7 @@ class Loaded:
     @property
     def has_source(self) -> bool:
         """Whether it generates from an encoder's reading of the input, as opposed to continuing it."""
-        return isinstance(self.network, nn.EncoderDecoder)
+        return self.recurrent or isinstance(self.network, nn.EncoderDecoder)
 
     @cached_property
     def generation_settings(self) -> dict[str, Any]:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from mirada import nn
+from mirada.nn.recurrent import RecurrentEncoderDecoder
 
 VECTOR_SIZE = 0.1  # of the changes that matter to a bias or a norm's weight
+CELL_SIZE = 0.6  # of a recurrent cell's matrices, beside others: a new state then fades, and does not explode
 
 
 class Role(NamedTuple):
@@ -29,6 +31,8 @@ class Role(NamedTuple):
 
 def roles(network: torch.nn.Module) -> dict[str, Role]:
     """Each sublayer's last matrix starts at zero, so a new block passes its input on, and depth is no obstacle."""
+    if isinstance(network, RecurrentEncoderDecoder):
+        return {name: _recurrent_role(name, parameter) for name, parameter in network.named_parameters()}
     paths = [id(each) for _, each in network.named_parameters(remove_duplicate=False)]
     scorers = {id(module.weight) for module in network.modules() if isinstance(module, nn.Linear)}
     tables = [id(module.weight) for module in network.modules() if isinstance(module, nn.Embedding)]
@@ -53,3 +57,12 @@ def roles(network: torch.nn.Module) -> dict[str, Role]:
         return Role("matrix", pace * width**-0.5, starts_still=last, pace=pace)
 
     return {name: role(name, parameter) for name, parameter in network.named_parameters()}
+
+
+def _recurrent_role(name: str, parameter: Tensor) -> Role:
+    size = parameter.shape[-1] ** -0.5
+    if parameter.ndim == 1:
+        return Role("vector", VECTOR_SIZE, starts_still=True)
+    if name.endswith((".tokens.weight", ".v.weight")):
+        return Role("table", size)
+    return Role("matrix", size * (CELL_SIZE if ".weight_" in name else 1))

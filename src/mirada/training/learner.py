@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mirada.errors import InputError
 from mirada.machine import require_memory
 from mirada.nn import Block, Linear
 from mirada.training.cluster import Cluster, whole
@@ -22,6 +23,7 @@ from mirada.training.plan import Plan
 
 CPU_PART_BYTES, GPU_PART_BYTES = 2e9, 8e9  # of activations; a larger step is worked through in parts
 KEPT_BY_A_BLOCK, KEPT_BY_THE_LOSS = 22, 3  # for each token, about: vectors as wide as the model, and rows of logits
+KEPT_BY_A_CELL = 40  # with its padding
 VALIDATION_TOKENS = 2048
 
 
@@ -102,6 +104,12 @@ class Learner:
                 pass
 
     def _arrange(self) -> None:
+        for asked, name in (
+            (self._settings.lora_rank, "--lora"),
+            (self._settings.hardware.activation_checkpointing, "--activation-checkpointing"),
+        ):
+            if asked and self._objective.model.recurrent:
+                raise InputError(f"{name} works on a Transformer's blocks, and a recurrent model has none")
         for name, head in self._objective.model.heads.items():
             head.requires_grad_(name in self._objective.heads)  # one that gets no gradient would make DDP wait
         if self._settings.lora_rank:
@@ -123,6 +131,10 @@ class Learner:
         blocks = sum(isinstance(module, Block) for module in self.network.modules())
         recomputed = self._settings.hardware.activation_checkpointing
         vectors = blocks + KEPT_BY_A_BLOCK if recomputed else blocks * KEPT_BY_A_BLOCK
+        if self._objective.model.recurrent:  # an additive score keeps a vector for each token of the source
+            data, network = self._objective.train, self._objective.network
+            scores = data.tokens // data.count if network.attention in ("additive", "concat") else 0
+            vectors = network.layers * KEPT_BY_A_CELL + 3 * scores
         logits = 0 if self._objective.heads else len(self._objective.network.head.weight)
         return 4 * (vectors * self._objective.width + KEPT_BY_THE_LOSS * logits)
 

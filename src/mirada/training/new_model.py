@@ -1,4 +1,4 @@
-"""The files of a model that has yet to be trained: a tokenizer, and the config.json of an ordinary family."""
+"""The files of a model that has yet to be trained: a tokenizer, and a config.json."""
 
 import json
 import math
@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mirada.checkpoints.families.recurrent import RECURRENT
 from mirada.errors import InputError
 from mirada.storage import staged
+from mirada.training.architecture import attention_config, recurrent_config
 from mirada.training.settings import PRESETS, Settings
 from mirada.training.vocabulary import Survey, new_tokenizer
 
 # Layers and width. With no size given, a model is the largest of these that its data and its time can repay.
 LADDER = [(2, 64), (2, 96), (3, 96), (3, 128), (4, 128), (4, 160), (4, 192), (4, 256), (6, 256), (8, 384)]
+RECURRENT_LADDER = [(1, 64), (1, 96), (1, 128), (1, 192), (1, 256), (2, 256), (2, 384), (2, 512)]
 PARAMETERS_PER_TOKEN, PARAMETERS_PER_ROOT_SECOND, USUAL_SECONDS = 2.0, 55_000, 900
 PICTURE_SIDE, PATCH_SIDE = 64, 8
 
@@ -86,6 +89,15 @@ def _bart(size: Size) -> dict[str, Any]:
     return {**_marian(size), "architectures": ["BartForConditionalGeneration"], "scale_embedding": False}
 
 
+def _recurrent(size: Size) -> dict[str, Any]:
+    return {
+        "num_hidden_layers": size.layers,
+        "hidden_size": size.width,
+        "max_position_embeddings": size.context,
+        "dropout": 0.1,
+    }
+
+
 # Each family's config, and the parameters of one layer, of both stacks if there are two, in squares of the width.
 FAMILIES: dict[str, tuple[Callable[[Size], dict[str, Any]], int]] = {
     "llama": (_llama, 12),
@@ -94,14 +106,22 @@ FAMILIES: dict[str, tuple[Callable[[Size], dict[str, Any]], int]] = {
     "t5": (_t5, 20),
     "marian": (_marian, 20),
     "bart": (_bart, 20),
+    RECURRENT: (_recurrent, 20),
 }
 
 
 def write_new_model(
-    folder: Path, settings: Settings, family: str, context: int, texts: Callable[[], Iterator[str]], tokens: int = 0
+    folder: Path,
+    settings: Settings,
+    family: str,
+    context: int,
+    texts: Callable[[], Iterator[str]],
+    tokens: int = 0,
+    global_tokens: int = 0,
 ) -> None:
     """A model of pictures has no texts, so it is told how many `tokens` its data has."""
     shape, files, config = settings.shape, dict[str, str](), dict[str, Any]()
+    chosen = recurrent_config(shape) if shape.recurrent else attention_config(shape, family, context, global_tokens)
     if family == "vit":
         if shape.tokenizer or shape.vocab_size or shape.kmer:
             raise InputError("A model of pictures has no tokenizer")
@@ -126,8 +146,9 @@ def write_new_model(
             search = {"num_beams": 4} if family in ("marian", "bart") else {}
             files["generation_config.json"] = json.dumps({**config, **search, "max_length": context}, indent=2)
         config["vocab_size"] = tokenizer.get_vocab_size()
+    family = RECURRENT if shape.recurrent else family  # with the tokenizer and the decoding of the one that it replaces
     describe, squares = FAMILIES[family]
-    config |= describe(_size(settings, squares, tokens, context))
+    config |= describe(_size(settings, squares, tokens, context)) | chosen
     with staged(folder) as fresh:
         fresh.mkdir()
         for name, text in {**files, "config.json": json.dumps({"model_type": family, **config})}.items():
@@ -139,10 +160,13 @@ def _size(settings: Settings, squares: int, tokens: int, context: int) -> Size:
     """It depends on the time allowed but not on the machine, so the same command gives the same model anywhere."""
     shape, seconds = settings.shape, settings.recipe.max_seconds or USUAL_SECONDS
     most = min(PARAMETERS_PER_TOKEN * tokens, PARAMETERS_PER_ROOT_SECOND * math.sqrt(seconds))
-    fitting = [(layers, width) for layers, width in LADDER if squares * layers * width**2 <= most] or LADDER[:1]
+    ladder = RECURRENT_LADDER if shape.recurrent else LADDER
+    fitting = [(layers, width) for layers, width in ladder if squares * layers * width**2 <= most] or ladder[:1]
     layers, width = PRESETS[shape.preset] if shape.preset else fitting[-1]
     layers = shape.layers or layers
     width = shape.width or (width if not shape.heads else 2 * shape.heads * math.ceil(width / (2 * shape.heads)))
+    if shape.recurrent and width % 2:
+        raise InputError(f"A width of {width} can't be split between the encoder's two directions")
     most_heads = max(1, width // (32 if width <= 256 else 64))
     heads = shape.heads or next((count for count in range(most_heads, 0, -1) if width % (2 * count) == 0), 1)
     if width % (2 * heads):

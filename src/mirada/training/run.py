@@ -79,12 +79,17 @@ def train(
         raise ResourceError(f"{cluster.device} is out of memory; {advice}") from None
 
 
-def _check_places(settings: Settings, out: Path) -> None:
+def check_data(settings: Settings) -> None:
     for path in filter(None, (settings.path, settings.data.valid)):
         if not path.exists():
             raise InputError(f"Can't read {path}: there is no such file or folder")
         if not (path.is_file() or path.is_dir()):
             raise InputError(f"{path} is a pipe or a device; training reads its data again, so save it as a file")
+
+
+def _check_places(settings: Settings, out: Path) -> None:
+    check_data(settings)
+    for path in filter(None, (settings.path, settings.data.valid)):
         if out.resolve().is_relative_to(path.resolve()):
             raise InputError(f"--out can't lie inside the data, {path}")
     if settings.model and Path(settings.model).expanduser().resolve() == out.resolve():

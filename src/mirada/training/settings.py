@@ -13,6 +13,10 @@ from mirada.evaluation.examples import Layout
 
 TASKS = ("lm", "mlm", "denoise", "translate", "summarize", "chat", "classify", "entities", "answer", "segment")
 PRESETS = {"tiny": (2, 64), "small": (4, 128), "medium": (6, 256), "base": (12, 768), "large": (24, 1024)}
+CELLS, REWRITING = ("rnn", "lstm", "gru"), ("translate", "summarize")
+OTHER_NAMES = {"bahdanau": "additive", "luong": "general"}
+FOR_TRANSFORMERS = ("full", "sparse", "linear")
+FOR_CELLS = ("none", "additive", "dot", "general", "concat", *OTHER_NAMES)
 TINY = 1e-12  # as a least value: anything above 0
 
 
@@ -45,6 +49,19 @@ class Data:
 class Shape:
     """Any of these asks for a new model."""
 
+    arch: Annotated[
+        str | None, About("The last three are recurrent, to translate or summarize.", ("transformer", *CELLS))
+    ] = None
+    attention: Annotated[
+        str | None,
+        About(
+            "A Transformer's is full, sparse or linear. [default: full; additive if recurrent]",
+            (*FOR_TRANSFORMERS, *FOR_CELLS),
+        ),
+    ] = None
+    window: Annotated[int | None, About("Sparse attention sees tokens nearer than this.", (1, 2**16))] = None
+    global_tokens: Annotated[int | None, About("And this many first tokens, which see all.", (0, 2**16))] = None
+    stride: Annotated[int | None, About("And every block of 64 that is a multiple of this away.", (1, 2**10))] = None
     preset: Annotated[str | None, About("A new model's size.  [default: by the data and time]", (*PRESETS,))] = None
     layers: Annotated[int | None, About("Blocks in each stack of a new model.", (1, 1024))] = None
     width: Annotated[int | None, About("Numbers for each token.", (2, 2**14))] = None
@@ -54,6 +71,14 @@ class Shape:
     )
     vocab_size: Annotated[int | None, About("The most tokens for bpe and wordpiece.", (16, 2**20))] = None
     kmer: Annotated[int | None, About("Letters of DNA in a token.  [default: 3]", (1, 8))] = None
+
+    @property
+    def recurrent(self) -> bool:
+        return self.arch in CELLS
+
+    @property
+    def sparse(self) -> bool:
+        return self.attention == "sparse" or (self.window, self.global_tokens, self.stride) != (None, None, None)
 
 
 @dataclass
@@ -154,6 +179,22 @@ class Settings:
                 raise InputError(f"{flag(first)} and {flag(second)} can't go together{reason}")
         if self.data.valid_reference and not self.data.valid:
             raise InputError("--valid-reference needs --valid")
+        self._check_architecture()
+
+    def _check_architecture(self) -> None:
+        shape = self.shape
+        if shape.recurrent and self.task not in REWRITING:
+            raise InputError(f"--arch {shape.arch} is for {' and '.join(REWRITING)}, not {self.task}")
+        if shape.attention in (FOR_TRANSFORMERS if shape.recurrent else FOR_CELLS):
+            fitting = "transformer" if shape.recurrent else "rnn, lstm or gru"
+            choices = ", ".join(FOR_CELLS if shape.recurrent else FOR_TRANSFORMERS)
+            cause = f"--attention {shape.attention} is for --arch {fitting}"
+            raise InputError(f"{cause}; for {shape.arch or 'transformer'}, choose from {choices}")
+        for name in ("window", "global_tokens", "stride", "heads"):
+            if name in self.given and shape.recurrent:
+                raise InputError(f"{flag(name)} is for a Transformer, not --arch {shape.arch}")
+            if name in self.given and name != "heads" and shape.attention not in (None, "sparse"):
+                raise InputError(f"{flag(name)} is for --attention sparse, not {shape.attention}")
 
 
 def flag(name: str) -> str:

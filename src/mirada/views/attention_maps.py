@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from mirada.errors import InputError
 from mirada.ops import Heads, ScoreBias
+from mirada.ops.linear_attention import features
 from mirada.ops.plain import score_mask
 from mirada.views.arrays import Rounded, packed
 
@@ -25,11 +26,20 @@ class Layer:
     v: np.ndarray
     bias: ScoreBias | None = None
     off: tuple[int, ...] = ()  # heads whose output was replaced by zeros
+    additive: np.ndarray | None = None  # the vector a of a score a · tanh(q + k), which then replaces q · k
 
     def weights(self) -> np.ndarray:
         """[head, query, key]"""
         q, k = torch.from_numpy(self.q), torch.from_numpy(self.k)
-        scores = (q @ k.repeat_interleave(len(q) // len(k), dim=0).mT).mul_(self.heads.scale)
+        k = k.repeat_interleave(len(q) // len(k), dim=0)
+        if self.additive is not None:
+            scores = torch.stack(
+                [(row[:, None] + k).tanh_() @ torch.from_numpy(self.additive) for row in q.unbind(1)], 1
+            )
+        elif self.heads.linear:  # a softmax of these is each product's share of their sum
+            scores = (features(q.double()) @ features(k.double()).mT).log_().clamp_(min=-1e4).float()
+        else:
+            scores = (q @ k.mT).mul_(self.heads.scale)
         queries, keys = scores.shape[1:]
         positions = torch.arange(keys - queries, keys), torch.arange(keys)  # the last query stands at the last key
         mask = score_mask(self.heads, self.bias, *positions, None, torch.float32)
@@ -41,6 +51,7 @@ class Layer:
 
     def section(self, bits: int) -> dict[str, Any]:
         data = {"number": self.number, "scale": self.heads.scale, "off": self.off, **vars(self.heads.mask)}
+        data |= {"linear": self.heads.linear, "additive": None if self.additive is None else self.additive.tolist()}
         return data | {name: packed(getattr(self, name), bits) for name in "qkv"}
 
 
@@ -54,6 +65,7 @@ class Maps:
     layers: list[Layer]
     special: list[int] = field(default_factory=list)  # the keys that are no part of the text
     written: list[str] | None = None  # in a translation, the token that each query goes on to write
+    sinks: bool = True  # whether idle heads rest on some keys, which an alignment should leave out
 
     def layer(self, number: int | None) -> Layer:
         """The last one by default."""
@@ -80,7 +92,7 @@ class Maps:
             error = max(error, drift)
         bias = self.layers[0].bias  # a stack's layers share it
         return {
-            **{name: getattr(self, name) for name in ("kind", "queries", "keys", "special", "written")},
+            **{name: getattr(self, name) for name in ("kind", "queries", "keys", "special", "written", "sinks")},
             "layers": layers,
             "error": error,
             "bias": bias and {"table": packed(bias.table.numpy()), "relative": bias.relative, "origin": bias.origin},

@@ -43,7 +43,7 @@ class Diagram(View):
             placed, frame = _placed(column, MARGIN + number * COLUMN)
             arrows += _arrows(placed)
             for box in placed:
-                if box["name"] == "cross":  # from the end of the encoder
+                if box["name"] in ("cross", "context"):  # from the end of the encoder
                     x, y, lane = boxes[-1]["x"] + WIDTH, _middle(boxes[-1]), box["x"] - MARGIN - GAP
                     arrows.append([(x, y), (lane, y), (lane, _middle(box)), (box["x"], _middle(box))])
             boxes += placed

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from mirada.checkpoints.config import Config
-from mirada.checkpoints.families import bart, bert, detr, esm, falcon, gpt2, llama, t5, vit
+from mirada.checkpoints.families import bart, bert, detr, esm, falcon, gpt2, llama, recurrent, t5, vit
 from mirada.checkpoints.families.design import Design
 from mirada.errors import CheckpointError
 
@@ -28,6 +28,7 @@ READERS: dict[str, Callable[[Config], Design]] = {
     "bart": bart.read_bart,
     "marian": bart.read_marian,
     "detr": detr.read,
+    recurrent.RECURRENT: recurrent.read,
 }
 
 

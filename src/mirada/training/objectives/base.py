@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mirada import nn
 from mirada.checkpoints import Checkpoint
 from mirada.errors import InputError
 from mirada.evaluation.scoring import Progress
@@ -58,6 +57,7 @@ class Objective(ABC):
     metric: ClassVar[str | None] = None  # the score that picks the best model; the loss, if there is none
     context = 512  # of a new model
     label_smoothing, least_epochs, muon_rate = 0.0, 2, 0.02
+    global_tokens = 0  # of sparse attention, unless the user says: those that must see the whole text
     validation_effort = 1  # in forward passes over the validation data
 
     def __init__(self, settings: Settings) -> None:
@@ -74,7 +74,7 @@ class Objective(ABC):
         checkpoint = self._opened(start) if start else self._new(cache / "model", asked or self.context)
         self.model = Loaded(checkpoint, None)
         self.network = self.model.network
-        self.width = len(next(x for x in self.network.modules() if isinstance(x, nn.Block)).attention.output.weight)
+        self.width = self.model.width
         longest = checkpoint.design.source_context if self.model.model_type in ("t5", "mt5") else self.model.context
         if asked and asked > longest:
             raise InputError(f"--context is {asked:,}, but the limit of {self.model.name} is {longest:,} tokens")
@@ -126,10 +126,10 @@ class Objective(ABC):
         """One of the network's methods on the samples, laid end to end. It gives [wanted row, output]."""
         device, embedding = self._device, self.model.embedding
         inputs = [each.inputs if each.pixels is None else embedding.inputs(each.pixels.to(device)) for each in samples]
-        arguments, sequences = self._joined(inputs)
+        arguments, sequences = self.joined(inputs)
         sources = wanted = None
         if samples[0].source:
-            source, sources = self._joined([sample.source for sample in samples])
+            source, sources = self.joined([sample.source for sample in samples])
             arguments.append(self.network.encoder(*source, ops=UnpaddedOps(sources)))
         if samples[0].wanted is not None:
             starts = np.cumsum([0, *(len(each[0]) for each in inputs)])
@@ -155,10 +155,12 @@ class Objective(ABC):
 
     def _new(self, folder: Path, context: int) -> Checkpoint:
         if not folder.exists():
-            write_new_model(folder, self.settings, self.family, context, self.texts, self.picture_tokens())
+            tokens = self.picture_tokens()
+            write_new_model(folder, self.settings, self.family, context, self.texts, tokens, self.global_tokens)
         files = {file.name: file.read_bytes() for file in folder.iterdir()}
         config = json.loads(files.pop("config.json"))
-        return Checkpoint.untrained(f"a new {self.family} model", config | self.head_settings(config), files)
+        name = f"a new {config.get('cell') or config['model_type']} model"
+        return Checkpoint.untrained(name, config | self.head_settings(config), files)
 
     def picture_tokens(self) -> int:
         """About how many the data has, if it has no text to count."""
@@ -173,7 +175,7 @@ class Objective(ABC):
             checkpoint.change_head(changes)
         return checkpoint
 
-    def _joined(self, inputs: Sequence[tuple[Any, ...]]) -> tuple[list[Tensor], Sequences]:
+    def joined(self, inputs: Sequence[tuple[Any, ...]]) -> tuple[list[Tensor], Sequences]:
         join: Any = torch.cat if isinstance(inputs[0][0], Tensor) else np.concatenate
         joined = [self.tensor(join(parts)) for parts in zip(*inputs, strict=True)]
         return joined, Sequences([len(each[0]) for each in inputs], self._device)

@@ -34,7 +34,7 @@ PATCHES = 64  # in a new model's picture
 
 
 class Labelling(OnExamples):
-    family = "bert"
+    family, global_tokens = "bert", 1
     tunable: tuple[str, ...] = TEXT_ENCODERS
 
     def __init__(self, settings: Settings) -> None:
@@ -153,6 +153,7 @@ class Entities(Labelling):
 
 class Answer(Labelling):
     tunable, heads, metric, context = TEXT_ENCODERS[:-1], ("span",), "f1", answer.WINDOW
+    global_tokens = 32  # the question
 
     def head_settings(self, config: dict[str, Any]) -> dict[str, Any]:
         return with_head(config, "ForQuestionAnswering")
@@ -173,8 +174,9 @@ class Answer(Labelling):
 
     def loss(self, samples: Sequence[Sample]) -> Tensor:
         hidden, ops = self.forward(self.network.hidden, samples)
-        logits = ops.sequences.padded(self.model.heads["span"](hidden, ops=ops), -1e4)  # [sample, token, end]
-        return self.cross_entropy(logits.mT.flatten(0, 1), samples)
+        logits = self.model.heads["span"](hidden, ops=ops).split([sample.tokens for sample in samples])  # [token, end]
+        # One by one, since label smoothing would give a share to any padding.
+        return torch.stack([self.cross_entropy(x.T, [each]) for x, each in zip(logits, samples, strict=True)]).sum(0)
 
 
 class Segment(Labelling):

@@ -1,14 +1,17 @@
 """From one text to another, with an encoder-decoder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import mode
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from mirada import evaluation
+from mirada.checkpoints.families.recurrent import RECURRENT
 from mirada.errors import InputError
 from mirada.evaluation import Example, Layout
 from mirada.evaluation.labelled_tables import language_columns
@@ -85,6 +88,17 @@ class Rewriting(OnExamples):
             sides.append(ids if len(ids) <= self.limit else ids[: self.limit - 1] + ids[-1:])
         return [rewriting_sample(self.model, *sides)]
 
+    def loss(self, samples: Sequence[Sample]) -> Tensor:
+        """A recurrent network takes its rows side by side, so it pads; only the output layer doesn't."""
+        if not self.model.recurrent:
+            return super().loss(samples)
+        (source,), sources = self.joined([sample.source for sample in samples])
+        (target,), targets = self.joined([sample.inputs for sample in samples])
+        with torch.autocast(source.device.type, enabled=False):  # on many CPUs, PyTorch has no LSTM in 16 bits
+            memory = self.network.encode(sources.padded(source), sources.real)
+            hidden = targets.unpadded(self.network.hidden(targets.padded(target), memory))
+        return self.cross_entropy(self.network.head(hidden), samples)
+
     def scoring_options(self) -> dict[str, Any]:
         """A model that can't stop yet would otherwise write to the end of its context."""
         assert self.valid
@@ -93,7 +107,7 @@ class Rewriting(OnExamples):
 
 
 class Translate(Rewriting):
-    family, tunable, metric, context = "marian", ("marian", "bart", *T5), "bleu", 256
+    family, tunable, metric, context = "marian", ("marian", "bart", *T5, RECURRENT), "bleu", 256
 
     def __init__(self, settings: Settings) -> None:
         asked = (settings.data.source, settings.data.target)
@@ -128,7 +142,7 @@ class Translate(Rewriting):
 
     def samples(self, cache: Path) -> tuple[Samples, Samples | None]:
         model, some = self.model, self.examples[:LANGUAGE_SAMPLE]
-        if model.model_type == "marian" and not self.from_scratch and not translate.known_pairs(model):
+        if model.model_type in ("marian", RECURRENT) and not self.from_scratch and not translate.known_pairs(model):
             self.prefix = translate.instruction(model, self._source, self._target)[1]  # may name the target language
             self.declare(None, {})
             return super().samples(cache)
@@ -145,7 +159,7 @@ class Translate(Rewriting):
 
 
 class Summarize(Rewriting):
-    family, tunable, metric, context = "bart", ("bart", *T5), "rougeL", 1024
+    family, tunable, metric, context = "bart", ("bart", *T5, RECURRENT), "rougeL", 1024
 
     def samples(self, cache: Path) -> tuple[Samples, Samples | None]:
         usual = {"prefix": "summarize: "} if self.model.model_type in T5 else {}

@@ -118,7 +118,7 @@ class NextToken(OnText):
 class MaskedWords(OnText):
     """BERT's (Devlin et al. 2019). With next-sentence prediction, half of the pairs are two passages in a row."""
 
-    family, tunable, context = "bert", TEXT_ENCODERS, 128
+    family, tunable, context, global_tokens = "bert", TEXT_ENCODERS, 128, 1
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

@@ -30,6 +30,10 @@ function softmax(scores) {
   return scores;
 }
 
+const feature = (x) => (x > 0 ? x + 1 : Math.exp(x)); // φ, of linear attention
+const hasMask = (layer) => Boolean(layer.causal || layer.window || layer.global_tokens || layer.stride);
+const canScale = (layer) => !layer.linear && !layer.additive;
+
 // `scaled` and `masked` override the model's own arithmetic, to show what it is for.
 class Head {
   constructor(maps, layer, index, { scaled, masked = true } = {}) {
@@ -38,8 +42,9 @@ class Head {
     this.shared = Math.floor((index * layer.k.shape[0]) / count);
     this.q = unpack(layer.q, index);
     this.k = unpack(layer.k, this.shared);
+    if (layer.linear) [this.q, this.k] = [this.q, this.k].map((values) => Float64Array.from(values, feature));
     this.scaling = layer.scale === 1 ? size ** -0.5 : layer.scale;
-    this.factor = (scaled ?? layer.scale !== 1) ? this.scaling : 1;
+    this.factor = canScale(layer) && (scaled ?? layer.scale !== 1) ? this.scaling : 1;
     this.bias = maps.bias && { ...maps.bias, table: rowOf(unpack(maps.bias.table), index, maps.bias.table.shape[1]) };
   }
 
@@ -47,9 +52,23 @@ class Head {
     return unpack(this.layer.v, this.shared);
   }
 
-  // The keys from `first` to before `end` are those that the mask lets a query see.
-  seen(query) {
-    const [place, reach] = [query + this.keys - this.queries, this.layer.window ?? Infinity];
+  // As `Mask.allows`.
+  sees(query, key) {
+    const { causal, window, global_tokens: globals, stride, block } = this.layer;
+    const place = query + this.keys - this.queries;
+    if (!this.masked) return true;
+    if (causal && key > place) return false;
+    if (!(window || globals || stride) || Math.abs(place - key) < window || Math.min(place, key) < globals) return true;
+    return Boolean(stride) && (Math.floor(place / block) - Math.floor(key / block)) % stride === 0;
+  }
+
+  get scattered() {
+    return this.masked && Boolean(this.layer.global_tokens || this.layer.stride);
+  }
+
+  // A query sees only keys from `first` to before `end`, and all of those unless the mask is `scattered`.
+  span(query) {
+    const [place, reach] = [query + this.keys - this.queries, (!this.scattered && this.layer.window) || Infinity];
     if (!this.masked) return [0, this.keys];
     return [Math.max(0, place - reach + 1), Math.min(this.keys, this.layer.causal ? place + 1 : place + reach)];
   }
@@ -59,9 +78,19 @@ class Head {
     return table[clamp(origin + key - (relative ? query : 0), 0, table.length - 1)];
   }
 
+  // What a query's score for a key is the sum of.
+  terms(query, key) {
+    const [q, k, { additive }] = [rowOf(this.q, query, this.size), rowOf(this.k, key, this.size), this.layer];
+    return q.map((value, i) => (additive ? additive[i] * Math.tanh(value + k[i]) : value * k[i]));
+  }
+
   // Four keys at a time, so that the sums don't wait for each other.
   products(query, out = new Float64Array(this.keys), first = 0, end = this.keys) {
     const { q, k, size } = this;
+    if (this.layer.additive) {
+      for (let j = first; j < end; j++) out[j] = sum(this.terms(query, j));
+      return out;
+    }
     const last = (end - 1) * size;
     for (let j = first; j < end; j += 4) {
       const a = j * size, b = Math.min(a + size, last), c = Math.min(b + size, last), d = Math.min(c + size, last);
@@ -83,11 +112,15 @@ class Head {
 
   // A query's weights, which are NaN where the mask hides a key.
   row(query, out = new Float64Array(this.keys)) {
-    const [first, end] = this.seen(query);
+    const [first, end] = this.span(query);
     this.products(query, out.fill(NaN), first, end);
     const { factor, bias } = this;
     for (let j = first; j < end; j++) out[j] = out[j] * factor + (bias ? this.added(query, j) : 0);
+    if (this.layer.linear) for (let j = first; j < end; j++) out[j] = Math.max(Math.log(out[j]), -1e4);
+    const hidden = this.scattered ? range(end - first, first).filter((j) => !this.sees(query, j)) : [];
+    for (const j of hidden) out[j] = -Infinity;
     softmax(out.subarray(first, end));
+    for (const j of hidden) out[j] = NaN;
     return out;
   }
 }
@@ -143,13 +176,14 @@ function headPickers({ kinds, maps, layer, head }, { mean = true, allLayers } = 
 function arithmeticToggles({ layer, options }) {
   const usual = layer.scale === 1 || Math.abs(layer.scale * Math.sqrt(layer.q.shape[2]) - 1) < 1e-4;
   return [
-    toggle("scaled", usual ? t("scaled") : t("scaled.by", { n: brief(layer.scale) }), options.scaled ?? layer.scale !== 1),
-    (layer.causal || layer.window) && toggle("masked", t("masked"), options.masked),
+    canScale(layer) && toggle("scaled", usual ? t("scaled") : t("scaled.by", { n: brief(layer.scale) }), options.scaled ?? layer.scale !== 1),
+    hasMask(layer) && toggle("masked", t("masked"), options.masked),
   ];
 }
 
 function headNotes({ maps, layer, head, options }) {
-  const changed = (options.scaled ?? layer.scale !== 1) !== (layer.scale !== 1) || (!options.masked && (layer.causal || layer.window));
+  const rescaled = canScale(layer) && (options.scaled ?? layer.scale !== 1) !== (layer.scale !== 1);
+  const changed = rescaled || (!options.masked && hasMask(layer));
   return [
     changed && el("p.notice", t("changed")),
     layer.off.includes(head) && el("p.notice", t("head.isOff")),

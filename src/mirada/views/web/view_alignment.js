@@ -11,7 +11,7 @@ VIEWS.alignment = {
     const quick = maps.layers.length * count * queries * size * maps.keys.length < QUICK_MEAN;
     const allLayers = state.layer === MEAN || (state.layer === undefined && quick);
     const head = state.head === undefined ? MEAN : chosen.head;
-    const sinks = state.sinks ?? false;
+    const sinks = state.sinks ?? !maps.sinks;
     const raw = weightsOf(maps, allLayers ? maps.layers : [chosen.layer], head);
     const weights = sinks ? raw : withoutSinks(raw, maps);
     const own = rowOf(weights, query, maps.keys.length).map((weight) => weight || 0);

@@ -13,7 +13,7 @@ VIEWS.steps = {
     const listed = listedKeys(head, query, key, weights);
     const names = (tokens) => tokens.map((text, i) => [i, `${i}: ${bare(text).slice(0, 24)}`]);
     return [
-      el("p.formula", "softmax( Q Kᵀ ", el(head.factor === 1 ? "s" : "span", "/ √dₖ"), head.bias && ` + ${t("steps.bias")}`, " ) V"),
+      el("p.formula", formula(head)),
       controls(
         headPickers(chosen, { mean: false }),
         picker("query", t("query"), names(maps.queries), query, { stepped: true, choose: (i) => update({ query: i, key: undefined }) }),
@@ -22,7 +22,7 @@ VIEWS.steps = {
       ),
       productFigure(maps, head, query, key),
       el("h3", t("steps.softmax")),
-      note(t("steps.softmax.about"), " ", saturation(chosen)),
+      layer.linear ? note(t("steps.linear.about")) : note(t("steps.softmax.about"), " ", canScale(layer) && saturation(chosen)),
       scoreTable(maps, head, query, key, weights, listed),
       mixFigure(maps, head, query, weights, listed),
       note(t("steps.mix.about")),
@@ -31,22 +31,34 @@ VIEWS.steps = {
   },
 };
 
+function formula({ layer, factor, bias }) {
+  if (layer.linear) return "φ(Q) φ(K)ᵀ V / Σ φ(Q) φ(K)ᵀ";
+  if (layer.additive) return "softmax( a · tanh(q + k) ) V";
+  return ["softmax( Q Kᵀ ", el(factor === 1 ? "s" : "span", "/ √dₖ"), bias && ` + ${t("steps.bias")}`, " ) V"];
+}
+
+// What the query, the key, the terms of a score and their sum are called.
+function symbols({ linear, additive }) {
+  if (linear) return ["φ(q)", "φ(k)", "φ(q) × φ(k)", "φ(q) · φ(k)"];
+  return additive ? ["q", "k", "a × tanh(q + k)", "a · tanh(q + k)"] : ["q", "k", "q × k", "q · k"];
+}
+
 // All keys if they are few. Otherwise the strongest, the chosen one, and one that the mask hides.
 function listedKeys(head, query, key, weights) {
   if (head.keys <= MOST_KEYS + 2) return range(head.keys);
-  const [first, end] = head.seen(query);
+  const [first, end] = head.span(query);
   return ascending([...strongest(weights, MOST_KEYS), key, ...[first - 1, end].filter((j) => j in weights)]);
 }
 
 function productFigure(maps, head, query, key) {
   const [q, k] = [rowOf(head.q, query, head.size), rowOf(head.k, key, head.size)];
-  const products = q.map((value, i) => value * k[i]);
+  const [products, names] = [head.terms(query, key), symbols(head.layer)];
   return vectors({
-    key: "product", title: t("steps.product"), room, status: t("steps.product.about", { n: head.size }),
+    key: "product", title: t("steps.product"), room, status: t(head.layer.additive ? "steps.additive.about" : "steps.product.about", { n: head.size }),
     lines: [
-      { label: `q  ${quoted(maps.queries[query])}`, values: q, scale: signedScale(q) },
-      { label: `k  ${quoted(maps.keys[key])}`, values: k, scale: signedScale(k) },
-      { label: "q × k", values: products, scale: signedScale(products), after: `Σ = ${number(sum(products))}`, gap: true, bold: true },
+      { label: `${names[0]}  ${quoted(maps.queries[query])}`, values: q, scale: signedScale(q) },
+      { label: `${names[1]}  ${quoted(maps.keys[key])}`, values: k, scale: signedScale(k) },
+      { label: names[2], values: products, scale: signedScale(products), after: `Σ = ${number(sum(products))}`, gap: true, bold: true },
     ],
   });
 }
@@ -57,21 +69,21 @@ function saturation({ maps, layer, head, query, options }) {
 }
 
 function scoreTable(maps, head, query, key, weights, listed) {
-  const [products, [first, end]] = [head.products(query), head.seen(query)];
-  const [scaled, masks] = [head.factor !== 1, head.masked && Boolean(head.layer.causal || head.layer.window)];
+  const [products, { linear }] = [head.products(query), head.layer];
+  const [scaled, masks] = [head.factor !== 1, head.masked && hasMask(head.layer)];
   const rows = listed.map((j) => {
     const score = products[j] * head.factor + (head.bias ? head.added(query, j) : 0);
-    const seen = j >= first && j < end;
+    const seen = head.sees(query, j);
     return el(`tr.${seen ? "kept" : "removed"}${j === key ? ".chosen" : ""}`, { onclick: () => update({ key: j }) }, cells(
       el("span", el("span.place", String(j)), token(maps.keys[j])),
       number(products[j]),
       scaled && number(products[j] * head.factor),
       head.bias && number(score),
-      masks && (seen ? number(score) : "−∞"),
+      masks && (seen ? number(score) : linear ? "0" : "−∞"),
       bar(weights[j]),
     ));
   });
-  const headings = [t("key"), "q · k", scaled && `÷ ${number(1 / head.factor)}`, head.bias && `+ ${t("steps.bias")}`, masks && t("steps.mask"), "softmax"];
+  const headings = [t("key"), symbols(head.layer)[3], scaled && `÷ ${number(1 / head.factor)}`, head.bias && `+ ${t("steps.bias")}`, masks && t("steps.mask"), linear ? "÷ Σ" : "softmax"];
   const blanks = present(headings).slice(2).map(() => "");
   const others = head.keys - listed.length;
   const rest = Math.max(0, 1 - sum(listed.map((j) => weights[j])));
@@ -81,8 +93,7 @@ function scoreTable(maps, head, query, key, weights, listed) {
 function mixFigure(maps, head, query, weights, listed) {
   const [v, width] = [head.v, head.layer.v.shape[2]];
   const mixed = (keys) => Float32Array.from(range(width), (i) => sum(keys.map((j) => weights[j] * v[j * width + i])));
-  const [first, end] = head.seen(query);
-  const seen = range(end - first, first);
+  const seen = range(head.keys).filter((j) => head.sees(query, j));
   const [apart, others] = [true, false].map((kept) => seen.filter((j) => (listed.includes(j) && (head.keys <= 8 || weights[j] >= 0.005)) === kept));
   const terms = apart.map((j) => ({ label: `${number(weights[j])} × v  ${quoted(maps.keys[j])}`, values: mixed([j]) }));
   const [scale, total] = [signedScale([0], ...terms.map((term) => term.values)), mixed(seen)];
