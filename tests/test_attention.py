@@ -17,6 +17,7 @@ import mirada
 from mirada import nn
 from mirada.decoding import Feed
 from mirada.ops import PLAIN, Heads, Mask, PlainOps, ScoreBias, linear_attention, tiles
+from mirada.ops.cpu import attention as kernel
 from mirada.ops.unpadded import Sequences, UnpaddedOps
 from mirada.runtime import blockwise
 
@@ -71,6 +72,14 @@ def test_each_kind_equals_its_formula_with_and_without_gradients(shapes, dtype, 
     close(with_gradients(ours(*qkv, causal, **kind), qkv), expected)
 
 
+@pytest.mark.parametrize("size", [64, 120])
+def test_scores_that_keep_rising_over_a_long_text(size, monkeypatch):
+    monkeypatch.setattr(kernel, "PLENTY_OF_SPANS", 1)
+    q, k, v = torch.randn(3, 1, 1, 1000, size)
+    q[..., 0], k[..., 0] = 8, torch.linspace(-30, 30, 1000)
+    close(nn.attention(q, k, v, causal=True), dense(q, k, v, causal=True))
+
+
 @given(st.integers(1, 200), st.booleans(), patterns)
 def test_the_weights_are_zero_just_where_the_pattern_says(tokens, causal, pattern):
     _, weights = nn.attention(*np.ones((3, tokens, 2)), causal, return_weights=True, **pattern)
@@ -97,6 +106,7 @@ def test_without_a_mask_there_may_be_more_queries_than_keys(linear):
         close(ours(each, k, k, linear=linear), dense(q, k, k, linear=linear))
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_huge_scores_a_learned_scale_and_function_transforms():
     q, k, v = torch.randn(3, 2, 1, 200, 8)
     scale = torch.tensor(0.3, requires_grad=True)

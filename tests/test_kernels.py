@@ -162,7 +162,8 @@ def test_rotate(lengths, half, heads):
 
 @st.composite
 def attention_layers(draw, causal):
-    kv_heads, group, size = draw(st.integers(1, 2)), draw(st.sampled_from([1, 3, 7])), draw(st.integers(1, 140))
+    kv_heads, group = draw(st.integers(1, 2)), draw(st.sampled_from([1, 3, 7]))
+    size = draw(st.integers(1, 140) | st.sampled_from([64, 128]))
     linear = draw(st.sampled_from([False, False, False, True]))
     mask = Mask(draw(causal), **({} if linear else draw(patterns)))
     heads = Heads(kv_heads * group, kv_heads, size, size**-0.5, mask, linear)

@@ -2,7 +2,7 @@
 
 A task takes one span of a sequence's queries and one key-value head. Each query of each head in that group is a
 "line". The keys come in tiles of 64 that start at fixed positions, so a query's result does not depend on its span.
-A tile that the mask hides from a span is never read.
+A tile that the mask hides from a span is never read. Scores are scaled to base 2, whose powers are cheaper.
 """
 
 import math
@@ -13,15 +13,15 @@ import torch.nn.functional as F
 
 from mirada.ops.cpu import masking
 from mirada.ops.cpu.compiler import inlined, subroutine
-from mirada.ops.cpu.functions import exp
+from mirada.ops.cpu.functions import LOG2_E, exp2
 from mirada.ops.cpu.kernel import Kernel
 from mirada.ops.cpu.masking import ALL, all_in_window, bit_length, mask_arguments, seen
 from mirada.ops.cpu.memory import Pointer, address_of, fields, floats, integers, record_at, touch
 from mirada.ops.cpu.rowwise import copy
 from mirada.ops.cpu.spans import SPAN, SPAN_BYTES
 from mirada.ops.cpu.target import LANES, PANEL, TILE_ROWS
-from mirada.ops.cpu.tile import multiply_floats
-from mirada.ops.cpu.vectors import if_bit, largest, load, maximum, splat, store, total, transpose
+from mirada.ops.cpu.tile import multiply_floats, multiply_full
+from mirada.ops.cpu.vectors import any_greater, if_bit, largest, load, maximum, splat, store, total, transpose
 from mirada.ops.interface import Heads, ScoreBias
 
 # Key j of a head starts at keys + head × head_stride + slots[j] × slot_stride, in floats; values likewise.
@@ -31,29 +31,33 @@ ATTENTION = fields(
     floats="scale",
 )
 SPAN_LINES = 192  # enough to repay gathering a tile
+LONG_SPAN_LINES, PLENTY_OF_SPANS = 384, 128  # a little quicker, where that leaves plenty of tasks to share
+BAND = 4 * TILE_ROWS  # lines whose scores are computed together, while the keys are in the first-level cache
+MARGIN = 8.0  # a score may pass the running maximum by this much; moving that costs more than a weight of 256
 LOWEST = np.float32(-1e30)  # the running maximum before any key; finite, so that differences are never NaN
 
 
-def queries_per_span(heads: Heads) -> int:
-    return max(1, SPAN_LINES * heads.kv_count // heads.count)
+def queries_per_span(heads: Heads, rows: int = 0) -> int:
+    lines = LONG_SPAN_LINES if rows * heads.count >= PLENTY_OF_SPANS * LONG_SPAN_LINES else SPAN_LINES
+    return max(1, lines * heads.kv_count // heads.count)
 
 
 def arguments(heads: Heads) -> dict[str, Any]:
     shape = {"heads": heads.count, "group": heads.count // heads.kv_count, "size": heads.size}
-    return {"block": 1, "parts": heads.kv_count, "scale": heads.scale, **shape, **mask_arguments(heads.mask)}
+    return {"block": 1, "parts": heads.kv_count, "scale": heads.scale * LOG2_E, **shape, **mask_arguments(heads.mask)}
 
 
 def bias_arguments(bias: ScoreBias | None) -> dict[str, Any]:
     if bias is None:
         return {"bias": None, "bias_columns": 0, "bias_origin": 0, "bias_relative": 0}
-    table = F.pad(bias.table.detach().float(), (PANEL, PANEL), mode="replicate").contiguous()
+    table = F.pad(bias.table.detach().float() * LOG2_E, (PANEL, PANEL), mode="replicate").contiguous()
     origin = bias.origin + PANEL
     return {"bias": table, "bias_columns": table.shape[1], "bias_origin": origin, "bias_relative": bias.relative}
 
 
 def scratch_bytes(heads: Heads) -> int:
-    lines, padded = max(SPAN_LINES, heads.count), LANES * math.ceil(heads.size / LANES)
-    return 4 * (PANEL * (2 + TILE_ROWS + 3 * padded) + 2 * padded + lines * (2 * padded + 2 * LANES + 4))
+    lines, padded = max(LONG_SPAN_LINES, heads.count), LANES * math.ceil(heads.size / LANES)
+    return 4 * (PANEL * (2 + BAND + 3 * padded) + 2 * padded + lines * (2 * padded + 2 * LANES + 4))
 
 
 def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) -> None:
@@ -63,8 +67,8 @@ def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) 
     padded, lines, q, y = (size + LANES - 1) & -LANES, span.queries * group, floats(op.q), floats(op.y)
 
     offsets = integers(scratch)  # [key]
-    scores = floats(scratch) + 2 * PANEL  # [line of the tile, key]
-    keys = scores + TILE_ROWS * PANEL  # [dimension, key]
+    scores = floats(scratch) + 2 * PANEL  # [line of the band, key]
+    keys = scores + BAND * PANEL  # [dimension, key]
     key_rows = integers(address_of(keys + padded * PANEL))  # [dimension]
     spare = keys + padded * (PANEL + 2)  # [key, key or value, dimension]
     queries = spare + 2 * PANEL * padded  # [line, dimension]
@@ -95,7 +99,10 @@ def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) 
             slots = integers(op.slots) + (span.first_slot + start)
             values = floats(_gather(address, kv_head, slots, gathered, offsets, keys, spare))
             unmasked = gathered == PANEL and all_in_window(op, first, last, start)
-            for line in range(0, lines, TILE_ROWS):
+            done = lines - lines % TILE_ROWS if unmasked and not op.bias and padded % PANEL == 0 else 0
+            if done:
+                _unmasked((keys, key_rows, values, offsets), (queries, scores, mixed, running), done, size, padded)
+            for line in range(done, lines, TILE_ROWS):
                 rows, count = min(TILE_ROWS, lines - line), PANEL
                 if not unmasked:
                     count = bit_length(seen(op, positions[line], positions[line + rows - 1], start, gathered))
@@ -122,6 +129,23 @@ def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) 
         share = splat(np.float32(1) / total(load(running + (2 * line + 1) * LANES, LANES)))
         for d in range(0, size, LANES):
             store(target + d, load(mixed + (line * padded + d), LANES) * share, size - d)
+
+
+@subroutine
+def _unmasked(tile: tuple[Pointer, ...], by_line: tuple[Pointer, ...], lines: int, size: int, padded: int) -> None:
+    """The same sums as for any tile, in the one shape that takes nearly all the time of a long text."""
+    (keys, key_rows, values, offsets), (queries, scores, mixed, running) = tile, by_line
+    for first in range(0, lines, BAND):
+        last = min(lines, first + BAND)
+        for line in range(first, last, TILE_ROWS):
+            a, c = address_of(queries + line * padded), address_of(scores + (line - first) * PANEL)
+            multiply_full((a, 4 * padded, address_of(keys), c, 4 * PANEL, size, 0, address_of(key_rows)))
+        for line in range(first, last):
+            _soften(scores + (line - first) * PANEL, PANEL, running + 2 * line * LANES, mixed + line * padded, padded)
+        for d in range(0, padded, PANEL):
+            for line in range(first, last, TILE_ROWS):
+                a, c = address_of(scores + (line - first) * PANEL), address_of(mixed + (line * padded + d))
+                multiply_full((a, 4 * PANEL, address_of(values + d), c, 4 * padded, PANEL, 1, address_of(offsets)))
 
 
 @subroutine
@@ -200,21 +224,22 @@ def _hide(scores: Pointer, count: int, bits: int) -> None:
 
 @inlined
 def _soften(scores: Pointer, count: int, running: Pointer, mixed: Pointer, size: int) -> None:
-    """Turn one line's scores into weights relative to the highest so far."""
+    """Turn one line's scores into weights relative to the running maximum."""
     highest, weight_sum = load(scores, LANES), load(running + LANES, LANES)
     for key in range(LANES, count, LANES):
         highest = maximum(highest, load(scores + key, LANES))
-    peak, top = load(running, LANES), largest(highest)
-    if top > running[0]:  # ever more seldom; what earlier tiles added must then shrink
-        if running[0] > LOWEST:
-            factor = exp(peak - top)
+    peak = load(running, LANES)
+    if any_greater(highest, peak + MARGIN):
+        top = largest(highest)
+        if running[0] > LOWEST:  # what earlier tiles added must shrink
+            factor = exp2(peak - top)
             weight_sum = weight_sum * factor
             for d in range(0, size, LANES):
                 store(mixed + d, load(mixed + d, LANES) * factor, LANES)
         peak = splat(top)
         store(running, peak, LANES)
     for key in range(0, count, LANES):
-        weights = exp(load(scores + key, LANES) - peak)
+        weights = exp2(load(scores + key, LANES) - peak)
         store(scores + key, weights, LANES)
         weight_sum = weight_sum + weights
     store(running + LANES, weight_sum, LANES)

@@ -27,7 +27,7 @@ def attend(heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     q, k, v = (x.detach().to("cpu", torch.float32).resolve_neg().contiguous() for x in (q.transpose(1, 2), k, v))
     y = Slabs(0).take((count, queries, heads.count * heads.size), torch.float32)
     start = max(0, keys - queries)
-    most = UNLIMITED if heads.linear else attention.queries_per_span(heads)
+    most = UNLIMITED if heads.linear else attention.queries_per_span(heads, count * queries)
     spans = plan_spans([queries] * count, [start] * count, [keys] * count, most)
     arguments: dict[str, Any]
     if heads.linear:

@@ -11,6 +11,8 @@ ACTIVATIONS = {None: IDENTITY, "relu": RELU, "gelu": GELU, "gelu_tanh": GELU_TAN
 ROUNDER = 1.5 * 2**23 + 127  # adding it rounds, and leaves the whole number plus the exponent's bias in the low bits
 LN2_HIGH = 0.693359375  # has few enough bits to multiply exactly
 LN2_LOW = math.log(2) - LN2_HIGH
+# Of r to r⁵, fitted so that their sum with 1 is 2ʳ to within a share of 1e-7, for r from -1/2 to 1/2.
+C1, C2, C3, C4, C5 = 0.693146978, 0.24022242, 0.0555073377, 0.00967151753, 0.00132647352
 LOG2_E, SQRT_HALF, SQRT_8_OVER_PI = 1 / math.log(2), math.sqrt(0.5), math.sqrt(8 / math.pi)
 
 
@@ -25,6 +27,16 @@ def exp(x: Vector) -> Vector:
     series = multiply_add(series, square, multiply_add(r, 1 / 120, 1 / 24))
     series = multiply_add(series, square, multiply_add(r, 1 / 6, 1 / 2))
     return if_less(x, -80.0, 0.0, multiply_add(multiply_add(series, square, r), power, power))
+
+
+@inlined
+def exp2(x: Vector) -> Vector:
+    """2ˣ for x < 127, in fewer steps than `exp`, and like it exactly 1 at 0 and exactly 0 for a very low x."""
+    rounded = x + ROUNDER
+    r = x - (rounded - ROUNDER)
+    series = multiply_add(multiply_add(r, C5, C4), r, C3)
+    series = multiply_add(multiply_add(multiply_add(series, r, C2), r, C1), r, 1.0)
+    return if_less(x, -115.0, 0.0, series * low_bits_as_exponent(rounded))
 
 
 @inlined

@@ -40,15 +40,16 @@ class Operands(NamedTuple):
     plane: Any = None  # for weights: from one vector of a row to the next
     ahead: Any = None  # where in the first plane to prefetch meanwhile
     pace: Any = None  # bytes of that for each cache line of b
+    unrolled: int = 1  # steps in one turn of the loop
     outliers: Any = None  # for 8 bits: how many there are, once `depth` reaches the end; until then, -1
 
 
 @intrinsic(prefer_literal=True)
 def multiply_panel(_: Any, storage: Any, rows: Any, operands: Any) -> Any:
-    """A tile across one whole panel of stored weights. The operands are all but `b_rows`."""
+    """A tile across one whole panel of stored weights. The operands are all but `b_rows` and `unrolled`."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        names = [name for name in Operands._fields if name != "b_rows"]
+        names = [name for name in Operands._fields if name not in ("b_rows", "unrolled")]
         values = Operands(**dict(zip(names, cgutils.unpack_tuple(builder, args[2]), strict=True)))
         _emit_any_shape(builder, args[1], I64(PLANES), [PLANES], storage.literal_value, values)
 
@@ -66,6 +67,17 @@ def multiply_floats(_: Any, rows: Any, vectors: Any, operands: Any) -> Any:
     return types.void(types.int64, types.int64, types.UniTuple(types.int64, 8)), emit
 
 
+@intrinsic
+def multiply_full(_: Any, operands: Any) -> Any:
+    """`multiply_floats` for the largest tile only, which is small enough to be compiled in place."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        values = Operands(*cgutils.unpack_tuple(builder, args[0]))._replace(plane=4 * LANES, unrolled=4)
+        _emit_shape(builder, TILE_ROWS, PLANES, "float32", values)
+
+    return types.void(types.UniTuple(types.int64, 8)), emit
+
+
 def _emit_any_shape(builder: Any, rows: Any, vectors: Any, widths: list[int], storage: str, at: Operands) -> None:
     """Registers have no index, so each shape is its own code, behind a switch."""
     end = builder.append_basic_block("tile.end")
@@ -75,11 +87,15 @@ def _emit_any_shape(builder: Any, rows: Any, vectors: Any, widths: list[int], st
             case = builder.append_basic_block(f"tile.{height}x{width}")
             switch.add_case(I64(width * TILE_ROWS + height), case)
             builder.position_at_end(case)
-            strip = _vectors_at_once(height, width)
-            with cgutils.for_range(builder, I64(width // strip)) as strips:
-                _Strip(builder, height, strip, strips.index, at).emit(storage)
+            _emit_shape(builder, height, width, storage, at)
             builder.branch(end)
     builder.position_at_end(end)
+
+
+def _emit_shape(builder: Any, rows: int, vectors: int, storage: str, at: Operands) -> None:
+    strip = _vectors_at_once(rows, vectors)
+    with cgutils.for_range(builder, I64(vectors // strip)) as strips:
+        _Strip(builder, rows, strip, strips.index, at).emit(storage)
 
 
 def _vectors_at_once(rows: int, vectors: int) -> int:
@@ -126,7 +142,7 @@ class _Strip:
 
     def _multiply(self, storage: str, a: Any, b: Any, depth: Any, prefetch: bool) -> None:
         builder, steps = self.builder, WEIGHT_WORDS if storage == "int8" else 1
-        turn = max(steps, PLANES // self.vectors if prefetch else 1)  # unrolled, so that a turn prefetches every plane
+        turn = max(steps, PLANES // self.vectors if prefetch else self.at.unrolled)  # a turn prefetches every plane
         whole = builder.and_(depth, I64(-turn))
         with cgutils.for_range_slice(builder, I64(0), whole, I64(turn)) as (step, _):
             if prefetch:

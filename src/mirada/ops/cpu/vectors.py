@@ -131,6 +131,15 @@ def if_bit(_: Any, bits: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
+def any_greater(_: Any, a: Any, b: Any) -> Any:
+    def emit(builder: Any, a: Any, b: Any) -> Any:
+        lanes = builder.bitcast(builder.fcmp_ordered(">", a, b), ir.IntType(LANES))
+        return builder.icmp_unsigned("!=", lanes, lanes.type(0))
+
+    return types.boolean(a, b), _on_vectors(emit)
+
+
+@intrinsic
 def absolute(_: Any, x: Any) -> Any:
     return vector(x), _on_vectors(lambda builder, x: call(builder, "llvm.fabs.v16f32", FLOATS, x))
 
