@@ -2,14 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 PINNED := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test test-gpu lint
 
 demo: .venv/installed
 	$(BIN)/mirada chat -m HuggingFaceTB/SmolLM2-135M-Instruct --max-new-tokens 120 \
 		"Why is the sky blue? Answer in a few sentences."
 
 test: .venv/installed-for-tests
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
+		$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-gpu: .venv/installed-for-tests
+	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(BIN)/pytest tests/test_gpu.py
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .

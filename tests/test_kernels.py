@@ -13,13 +13,14 @@ from scipy.special import logsumexp
 from mirada import InputError, nn
 from mirada.ops import Heads, Mask, Rotation, ScoreBias
 from mirada.ops.batch import Batch, Context
+from mirada.ops.batched import BatchOps
 from mirada.ops.cache import Cache, CachedSequence, Sums
 from mirada.ops.cpu import select
 from mirada.ops.cpu.packing import Packer
 from mirada.ops.cpu.program import Variable
 from mirada.ops.cpu.recording import Recording
 from mirada.ops.cpu.team import team
-from mirada.ops.plain import ACTIVATIONS, BatchOps
+from mirada.ops.plain import ACTIVATIONS
 
 GUARD = 64
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])

@@ -22,7 +22,10 @@ NO_SLOTS = np.empty(0, np.int64)
 
 
 class Cache:
-    def __init__(self) -> None:
+    def __init__(self, roomy: bool = False) -> None:
+        """A `roomy` pool moves less often, which suits a GPU: each move makes it record its steps again."""
+        self._least_growth = LEAST_GROWTH * (8 if roomy else 1)
+        self._kept_when_idle = KEPT_WHEN_IDLE * (16 if roomy else 1)
         self.lock = threading.RLock()
         self.version = object()  # a new one whenever the storage is about to move
         self._references = np.zeros(0, np.int32)
@@ -58,13 +61,13 @@ class Cache:
         """Grow once for this many more slots. Growing in steps would copy the pool each time, and overshoot."""
         with self.lock:
             if (missing := count - self.free_slots) > 0:
-                self._grow(max(missing + LEAST_GROWTH, len(self._references) // 2))
+                self._grow(max(missing + self._least_growth, len(self._references) // 2))
 
     def take(self, count: int) -> np.ndarray:
         with self.lock:
             free = np.flatnonzero(self._references == 0)
             if len(free) < count:
-                self._grow(max(count - len(free), len(self._references) // 2, LEAST_GROWTH))
+                self._grow(max(count - len(free), len(self._references) // 2, self._least_growth))
                 free = np.flatnonzero(self._references == 0)
             slots = free[:count].copy()
             self._references[slots] = 1
@@ -77,7 +80,7 @@ class Cache:
     def drop(self, slots: np.ndarray) -> None:
         with self.lock:
             self._references[slots] -= 1
-            if not self._references.any() and self._bytes() > KEPT_WHEN_IDLE:
+            if not self._references.any() and self._bytes() > self._kept_when_idle:
                 self._references, self._layers = np.zeros(0, np.int32), {}
                 self.version = object()
 

@@ -1,19 +1,16 @@
 """The operations in plain PyTorch: for gradients, for GPUs, and as the oracle for the kernels."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import partial
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mirada.ops.batch import Batch, Context
 from mirada.ops.interface import Heads, Rotation, ScoreBias, on_device
 from mirada.ops.linear_attention import attend_linearly
 from mirada.ops.mask import Mask
-from mirada.ops.tiles import LONG_CHUNK, Keys, in_chunks, seen_keys
+from mirada.ops.tiles import LONG_CHUNK, Keys, in_chunks
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -116,86 +113,6 @@ class PlainOps:
 PLAIN = PlainOps()
 
 
-class BatchOps(PlainOps):
-    """Inference on a `Batch`, whose tensors are [row, width]. Attention pads inside."""
-
-    def __init__(self, batch: Batch) -> None:
-        super().__init__()
-        self.batch = batch
-
-    def positions(self, x: Tensor) -> Tensor:
-        return torch.as_tensor(self.batch.positions, device=x.device)
-
-    def attend(
-        self,
-        layer: Hashable,
-        heads: Heads,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        *,
-        cross: bool = False,
-        bias: ScoreBias | None = None,
-        dropout: float = 0.0,
-    ) -> Tensor:
-        if heads.linear:
-            return self._attend_linearly(layer, heads, q, k, v)
-        context = self.batch.memory if cross else self.batch.past
-        if context is None:
-            slots, keys, values = self.batch.own_rows, split_heads(k, heads), split_heads(v, heads)
-        else:
-            if not cross:
-                self._store(context, layer, heads, k, v)
-            slots = context.slots
-            keys, values = context.cache.storage(layer, heads, q.dtype, q.device).unbind(2)  # [kv head, slot, size]
-
-        # Sequences with equally many queries go together, so only keys are padded.
-        mixed, positions, tensor = torch.empty_like(q), self.positions(q), partial(torch.as_tensor, device=q.device)
-        for group in self._equally_long():
-            rows = tensor(np.stack([self.batch.own_rows[sequence] for sequence in group]))
-            counts = [len(slots[sequence]) for sequence in group]
-            starts = [self.batch.starts[sequence] for sequence in group]
-            reached = seen_keys(heads.mask, min(starts), max(starts) + rows.shape[1] - 1, max(counts))
-            seen = tensor(np.stack([slots[sequence].take(reached, mode="wrap") for sequence in group]))
-            k, v, key_positions = keys[:, seen].transpose(0, 1), values[:, seen].transpose(0, 1), tensor(reached)
-            gathered = Keys(k, v, key_positions, key_positions < tensor(counts)[:, None])
-            mixed[rows] = mix_masked(heads, split_heads(q[rows], heads), positions[rows], gathered, bias)
-        return mixed
-
-    def remember(self, layer: Hashable, heads: Heads, k: Tensor, v: Tensor) -> None:
-        assert self.batch.memory
-        self._store(self.batch.memory, layer, heads, k, v)
-
-    def dropout(self, x: Tensor, rate: float) -> Tensor:
-        return x
-
-    def wanted(self, x: Tensor) -> Tensor:
-        return x if self.batch.wanted is None else x[torch.as_tensor(self.batch.wanted, device=x.device)]
-
-    def _equally_long(self) -> list[list[int]]:
-        groups = defaultdict(list)
-        for sequence, length in enumerate(self.batch.lengths):
-            groups[length].append(sequence)
-        return list(groups.values())
-
-    def _attend_linearly(self, layer: Hashable, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        mixed, past = torch.empty_like(q), self.batch.past
-        for group in self._equally_long():
-            rows = torch.as_tensor(np.stack([self.batch.own_rows[sequence] for sequence in group]), device=q.device)
-            kept = [past.sums_of(sequence).of(layer, heads, q.device) for sequence in group] if past else []
-            queries, keys, values = (split_heads(x[rows], heads) for x in (q, k, v))
-            earlier = torch.stack(kept) if kept else None
-            mixed[rows], sums = attend_linearly(queries, keys, values, heads.mask.causal, sums=earlier)
-            for old, new in zip(kept, sums, strict=False):
-                old.copy_(new)
-        return mixed
-
-    def _store(self, context: Context, layer: Hashable, heads: Heads, k: Tensor, v: Tensor) -> None:
-        slots = torch.as_tensor(context.newest(self.batch.lengths), device=k.device)
-        pairs = torch.stack([split_heads(k, heads), split_heads(v, heads)], 2)
-        context.cache.storage(layer, heads, k.dtype, k.device)[:, slots] = pairs
-
-
 def split_heads(x: Tensor, heads: Heads) -> Tensor:
     """[..., token, head × size] -> [..., head, token, size]"""
     return x.unflatten(-1, (-1, heads.size)).transpose(-3, -2)
@@ -212,7 +129,9 @@ def mix(
 ) -> Tensor:
     if q.ndim == k.ndim == 3:  # without a batch, PyTorch would hold the matrix of scores
         return mix(q[None], k[None], v[None], heads, attn_mask, dropout_p, is_causal)[0]
-    grouped = heads.count != heads.kv_count
+    if q.is_cuda and heads.count != heads.kv_count:  # likewise with shared keys, in float32 or under a mask
+        k, v = (x.repeat_interleave(heads.count // heads.kv_count, -3) for x in (k, v))
+    grouped = q.shape[-3] != k.shape[-3]
     if attn_mask is not None and attn_mask.ndim == 3:  # likewise
         attn_mask = attn_mask[None]
     mixed = F.scaled_dot_product_attention(

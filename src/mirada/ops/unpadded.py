@@ -30,19 +30,12 @@ class Sequences:
         return x.flatten(0, 1) if self.real is None else x.flatten(0, 1).index_select(0, self._places)
 
 
-class UnpaddedOps(PlainOps):
-    """For tensors [row, width]. Only attention pads, inside. `memory` is for cross-attention."""
+class RowOps(PlainOps):
+    """For one pass over tensors [row, width]."""
 
-    def __init__(self, sequences: Sequences, memory: Sequences | None = None, wanted: Tensor | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.sequences, self.memory, self._wanted = sequences, memory, wanted
         self._turns: dict[Hashable, tuple[Tensor, Tensor]] = {}
-
-    def positions(self, x: Tensor) -> Tensor:
-        return self.sequences.positions
-
-    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool) -> Tensor:
-        return super().norm(x.to(weight.dtype), weight, bias, eps, centre)  # 32 bits, even after a product in 16
 
     def rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
         """With tables as wide as x, made once for all layers: a few long passes beat many over half a head."""
@@ -54,6 +47,20 @@ class UnpaddedOps(PlainOps):
             self._turns[key] = cos.repeat(1, 2 * heads), torch.cat([-sin, sin], 1).repeat(1, heads)
         cos, sin = self._turns[key]
         return torch.addcmul(x * cos, x.unflatten(1, (-1, 2, half)).flip(2).flatten(1), sin)
+
+
+class UnpaddedOps(RowOps):
+    """Only attention pads, inside. `memory` is for cross-attention."""
+
+    def __init__(self, sequences: Sequences, memory: Sequences | None = None, wanted: Tensor | None = None) -> None:
+        super().__init__()
+        self.sequences, self.memory, self._wanted = sequences, memory, wanted
+
+    def positions(self, x: Tensor) -> Tensor:
+        return self.sequences.positions
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool) -> Tensor:
+        return super().norm(x.to(weight.dtype), weight, bias, eps, centre)  # 32 bits, even after a product in 16
 
     def attend(
         self, layer: Hashable, heads: Heads, q: Tensor, k: Tensor, v: Tensor, *, cross: bool = False, **options: Any

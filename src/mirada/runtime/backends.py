@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from mirada.nn import Embedding, Linear
 from mirada.ops.batch import Batch
+from mirada.ops.batched import BatchOps
 from mirada.ops.cpu.packing import Packed, Packer, Quantised
 from mirada.ops.cpu.precompile import precompile
 from mirada.ops.cpu.program import Program
 from mirada.ops.cpu.recording import Recording
 from mirada.ops.cpu.target import TARGET
 from mirada.ops.cpu.team import team
-from mirada.ops.plain import BatchOps
 from mirada.runtime.graphs import Graphs
 
 # A method of the network. It takes a tensor for each input, and `ops`, and returns a tensor, a tuple of them, or None.
@@ -103,11 +103,11 @@ class Plain:
     def run(self, forward: Forward, batch: Batch, *inputs: np.ndarray, draft: bool = False) -> list[np.ndarray]:
         if self.graphs and self.graphs.suit(batch):
             with torch.no_grad():
-                return [self.graphs.run(forward, batch, *inputs).float().cpu().numpy()]
+                return [_array(self.graphs.run(forward, batch, *inputs))]
         like = next(self._network.parameters())  # the user may have moved the network
         tensors = [torch.tensor(x).to(like.device, like.dtype if x.dtype.kind == "f" else None) for x in inputs]
         with torch_threads(self.threads), torch.no_grad():
-            return [output.float().cpu().numpy() for output in _listed(forward(*tensors, ops=BatchOps(batch)))]
+            return [_array(output) for output in _listed(forward(*tensors, ops=BatchOps(batch)))]
 
 
 @contextmanager
@@ -119,6 +119,11 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def _array(x: Tensor) -> np.ndarray:
+    """A GPU copies several times as fast into pinned memory, which PyTorch also reuses."""
+    return (torch.empty(x.shape, pin_memory=True).copy_(x.float()) if x.is_cuda else x.float().cpu()).numpy()
 
 
 def _listed(outputs: Any) -> list[Any]:

@@ -24,6 +24,7 @@ from mirada.runtime.prefixes import Prefixes
 from mirada.runtime.state import Source, State
 
 CHUNK_ROWS = 768  # tokens in one pass: bounds the activations' memory, and how long Ctrl-C can take
+GPU_CHUNK_ROWS = 8192  # with fewer, a GPU waits for Python
 STEPS_BEFORE_DRAFTING, TOKENS_TO_REPAY_A_DRAFT = 4, 48
 SMALLEST_DRAFT = 8 * 2**20  # bytes; a smaller model waits for Python, not for memory
 
@@ -42,6 +43,10 @@ class Reading(NamedTuple):
     def length(self) -> int:
         return len(self.inputs[0])
 
+    @property
+    def rows(self) -> int:
+        return max(self.length, len(self.source[0]) if self.source else 0)
+
 
 class Engine:
     def __init__(self, network: nn.Module, context: int, placement: Placement, reload: Reload | None = None) -> None:
@@ -50,7 +55,8 @@ class Engine:
         self.lock = threading.RLock()
         self.backend: Kernels | Plain = self._kernels(reload) if placement.device.type == "cpu" else self._plain()
         self._use_graphs()
-        self.cache, self.memory_cache = Cache(), Cache()
+        self._on_gpu = placement.device.type != "cpu"
+        self.cache, self.memory_cache = Cache(roomy=self._on_gpu), Cache(roomy=self._on_gpu)
         self._stored_as: dict[Tensor, torch.dtype] = {}
         self._speculation, self._lone_steps = Speculation(), 0
         # The last conversation, unless the weights could change under it.
@@ -67,7 +73,11 @@ class Engine:
     @property
     def cache_budget(self) -> int:
         """How many tokens fit in half of the free memory."""
-        return free_memory() // 2 // self._token_bytes
+        return self.placement.free_memory // 2 // self._token_bytes
+
+    @property
+    def chunk_rows(self) -> int:
+        return GPU_CHUNK_ROWS if self._on_gpu else CHUNK_ROWS
 
     @property
     def rewinds(self) -> bool:
@@ -138,9 +148,7 @@ class Engine:
 
     def read(self, sequences: Iterable[Reading], head: nn.Module | None = None) -> Iterator[np.ndarray]:
         """The hidden states [wanted row, width] of whole sequences, each read in one pass, or a head's scores."""
-        for group in _groups(
-            sequences, lambda reading: max(reading.length, len(reading.source[0]) if reading.source else 0)
-        ):
+        for group in _groups(sequences, lambda reading: reading.rows, self.chunk_rows):
             lengths = [reading.length for reading in group]
             batch, counts = Batch(lengths), lengths
             if group[0].wanted is not None:
@@ -175,17 +183,17 @@ class Engine:
             if state.source and state.source.slots is NO_SLOTS:
                 unread[state.source] = None
             rows += len(tokens)
-        for group in _groups(unread, lambda source: len(source.ids)) if unread else ():
+        for group in _groups(unread, lambda source: len(source.ids), self.chunk_rows) if unread else ():
             memory = self._remember([source.cached for source in group], [(source.ids,) for source in group])
             for source, slots in zip(group, memory.slots, strict=True):
                 source.slots = slots
-        if rows <= CHUNK_ROWS:
+        if rows <= self.chunk_rows:
             return self._decode(feeds, draft)
         if self.placement.device.type == "cpu":
             needed = self._token_bytes * (rows - self.cache.free_slots)
             require_memory(needed, f"The key-value cache for {rows:,} tokens", "use shorter texts")
         self.cache.expect(rows)
-        return np.concatenate([self._decode(chunk, draft) for chunk in _chunks(feeds)])
+        return np.concatenate([self._decode(chunk, draft) for chunk in _chunks(feeds, self.chunk_rows)])
 
     def _decode(self, feeds: list[Feed], draft: bool) -> np.ndarray:
         ids, lengths, wanted, past, memory = list[int](), [], list[int](), [], []
@@ -212,7 +220,8 @@ class Engine:
     @property
     def _token_bytes(self) -> int:
         """What one more token of a sequence takes: its slot's number, and its keys and values."""
-        return 8 + sum(2 * 4 * heads.kv_count * heads.size for heads in self._decoder_heads if not heads.linear)
+        numbers = sum(2 * heads.kv_count * heads.size for heads in self._decoder_heads if not heads.linear)
+        return 8 + numbers * self.placement.dtype.itemsize
 
     def _use_graphs(self) -> None:
         if isinstance(self.backend, Plain) and self.placement.device.type == "cuda" and self.rewinds:
@@ -225,28 +234,28 @@ class Engine:
         return Plain(self.network, self.placement.threads, self.placement.device, self.placement.dtype)
 
 
-def _chunks(feeds: list[Feed]) -> Iterator[list[Feed]]:
-    """Groups of at most CHUNK_ROWS tokens. A feed that straddles two is cut."""
-    chunk, room = [], CHUNK_ROWS
+def _chunks(feeds: list[Feed], most: int) -> Iterator[list[Feed]]:
+    """Groups of up to `most` tokens. A feed that straddles two is cut."""
+    chunk, room = [], most
     for feed in feeds:
         while len(feed.tokens) > room:
             rest = len(feed.tokens) - room
             if room:
                 chunk.append(Feed(feed.state, feed.tokens[:room], max(0, feed.wanted - rest)))
             yield chunk
-            feed, chunk, room = Feed(feed.state, feed.tokens[room:], min(feed.wanted, rest)), [], CHUNK_ROWS
+            feed, chunk, room = Feed(feed.state, feed.tokens[room:], min(feed.wanted, rest)), [], most
         chunk.append(feed)
         room -= len(feed.tokens)
     yield chunk
 
 
-def _groups(items: Iterable[Item], rows: Callable[[Item], int]) -> Iterator[list[Item]]:
-    """Whole items, up to CHUNK_ROWS rows at a time. A larger one goes alone."""
+def _groups(items: Iterable[Item], rows: Callable[[Item], int], most: int) -> Iterator[list[Item]]:
+    """Whole items, up to `most` rows at a time. A larger one goes alone."""
     group: list[Item] = []
     total = 0
     for item in items:
         total += rows(item)
-        if group and total > CHUNK_ROWS:
+        if group and total > most:
             yield group
             group, total = [], rows(item)
         group.append(item)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mirada.ops.batch import Batch
-from mirada.ops.steps import StepOps, step_shape
+from mirada.ops.steps import StepOps, StepTable, step_shape
 
 # Records a function of no arguments. What it returns repeats the same work on the same memory.
 Capture = Callable[[Callable[[], Tensor], torch.device], Callable[[], Tensor]]
@@ -35,7 +35,7 @@ def capture_on_cuda(step: Callable[[], Tensor], device: torch.device) -> Callabl
 class Graphs:
     def __init__(self, device: torch.device, capture: Capture = capture_on_cuda) -> None:
         self._device, self._capture = device, capture
-        self._recorded: dict[Hashable, tuple[StepOps, Callable[[], Tensor]]] = {}
+        self._recorded: dict[Hashable, tuple[StepTable, Callable[[], Tensor]]] = {}
         self._cache_versions: object = None
 
     @staticmethod
@@ -52,8 +52,8 @@ class Graphs:
         if versions != self._cache_versions or len(self._recorded) >= MOST_GRAPHS:  # graphs hold the cache's address
             self._recorded, self._cache_versions = {}, versions
         key = (forward, step_shape(batch))
-        ops, replay = self._recorded.get(key) or (StepOps(batch, self._device), None)
-        ops.load(batch, ids)
-        replay = replay or self._capture(lambda: forward(ops.ids, ops=ops), self._device)
-        self._recorded[key] = ops, replay
+        table, replay = self._recorded.get(key) or (StepTable(batch, self._device), None)
+        table.load(batch, ids)
+        replay = replay or self._capture(lambda: forward(table.ids, ops=StepOps(table)), self._device)
+        self._recorded[key] = table, replay
         return replay()[: batch.rows]

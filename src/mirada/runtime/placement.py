@@ -6,7 +6,7 @@ from numbers import Integral
 import torch
 
 from mirada.errors import InputError, ResourceError
-from mirada.machine import usable_cores
+from mirada.machine import free_memory, usable_cores
 
 PRECISIONS = {"float32": torch.float32, "int8": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 MAX_THREADS = 1024
@@ -21,6 +21,13 @@ class Placement:
     @property
     def dtype(self) -> torch.dtype:
         return PRECISIONS[self.precision]
+
+    @property
+    def free_memory(self) -> int:
+        if self.device.type != "cuda":
+            return free_memory()
+        unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + unused
 
     @classmethod
     def choose(cls, precision: str = "float32", device: str = "auto", threads: int | None = None) -> "Placement":
