@@ -6,6 +6,7 @@ The two tools are those of requirements-serving.txt. Everything runs on loopback
 import argparse
 import asyncio
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,7 @@ from benchmarks.places import checkpoint
 from benchmarks.rows import SMOL
 from benchmarks.servers import MIRADA, Server, started
 from benchmarks.soak import soak
+from mirada.machine import usable_cores
 
 MODELS = {
     "chat": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -64,10 +66,10 @@ def client(server: Server) -> None:
 
 
 def same(server: Server) -> None:
-    """Sixteen clients at once get what each gets alone. They go first, so nothing of theirs is cached."""
+    """Sixteen clients at once get what each gets alone."""
 
     async def text(number: int, options: dict[str, Any]) -> str:
-        messages = [{"role": "user", "content": f"{SENTENCES[number + 16 * len(options)]}. Go on."}]
+        messages = [{"role": "user", "content": f"{SENTENCES[-number if options else number]}. Go on."}]
         body = {"messages": messages, "max_tokens": 24 + number, "seed": number, **options}
         return json.loads((await server.ask("/v1/chat/completions", body))[1])["choices"][0]["message"]["content"]
 
@@ -84,7 +86,9 @@ def fuzz(server: Server, tools: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         command = [tools / "schemathesis", "run", f"{server.url}/openapi.json", "--seed", "0", "--max-examples", "60"]
         command += ["--checks", "not_a_server_error,response_schema_conformance", "--request-timeout", "300"]
-        subprocess.run([*command, "--suppress-health-check", "all"], cwd=folder, check=True)
+        command += ["--phases", "examples,fuzzing", "--suppress-health-check", "all"]
+        hooks = {"SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("short_requests.py"))}
+        subprocess.run(command, cwd=folder, env=os.environ | hooks, check=True)
 
 
 def harness(tools: Path) -> None:
@@ -124,6 +128,7 @@ def main() -> None:
     parser.add_argument("--only", default="client,same,fuzz,soak,harness")
     parser.add_argument("--tools", type=Path, default=Path(sys.executable).parent, help="the folder of their commands")
     parser.add_argument("--precision", default="float32")
+    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--requests", type=int, default=2000)
     arguments = parser.parse_args()
     checks = {
@@ -134,7 +139,9 @@ def main() -> None:
     }
     if chosen := [name for name in arguments.only.split(",") if name != "harness"]:
         flags = [word for alias, name in MODELS.items() for word in ("-m", name, "--alias", alias)]
-        with started([*MIRADA, *flags, "--precision", arguments.precision], "mirada-serve") as server:
+        with started(
+            [*MIRADA, *flags, "--precision", arguments.precision, "--threads", arguments.threads], "mirada-serve"
+        ) as server:
             for name in chosen:
                 print(name, flush=True)
                 checks[name](server)

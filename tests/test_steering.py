@@ -115,6 +115,7 @@ def test_a_schema_in_a_chat_an_explanation_and_at_the_length_limit(llama):
         {"schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}},
         {"schema": {"$ref": "#/$defs/missing"}},
         {"schema": {"$ref": "#"}},
+        {"schema": {"$ref": "#/$defs/0", "$defs": {n: {"$ref": f"#/$defs/{n + 1}"} for n in range(2900)}}},
         {"schema": {"type": "integer", "minimum": 2, "maximum": 1}},
     ],
     ids=lambda option: str(option)[:50],

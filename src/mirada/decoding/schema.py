@@ -13,6 +13,7 @@ from mirada.errors import InputError
 
 # Free white space would let a small model write blank lines until the length limit.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+MOST_OBJECTS = 1000  # llguidance follows references on the native stack, which a chain of 2,000 can overflow
 NO_TEXT = b"\xff<none>"  # llguidance lets no text match a token that starts with this byte
 NO_TOKENS = np.empty(0, np.int64)
 
@@ -35,7 +36,11 @@ class Grammars:
         self.compiled = lru_cache(8)(self._compile)
 
     def _compile(self, schema: str) -> LLMatcher:
-        body = json.dumps(json.loads(schema) | {"x-guidance": LAYOUT})
+        objects: list[dict[str, Any]] = []  # the outermost comes last
+        json.loads(schema, object_hook=lambda found: objects.append(found) or found)  # type: ignore[func-returns-value]
+        if len(objects) > MOST_OBJECTS:
+            raise InputError(f"A schema may have at most {MOST_OBJECTS:,} JSON objects, not {len(objects):,}")
+        body = json.dumps(objects[-1] | {"x-guidance": LAYOUT})
         grammar = f'%llguidance {{"no_forcing": true}}\nstart: {self._lead}value\nvalue: %json {body}'
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if matcher.is_error():

@@ -109,7 +109,7 @@ class ChatRequest(Completing):
         "modalities": ([], ["text"]),
         "verbosity": ("medium",),
     }
-    messages: some(Message, limits.VALUES)  # type: ignore[valid-type]
+    messages: some(Message, limits.MESSAGES)  # type: ignore[valid-type]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Likeliest = 0

@@ -5,6 +5,7 @@ BODY_SECONDS = 60
 NESTING, VALUES = 64, 1_000_000  # of a body's JSON
 REQUESTS = 256  # running or waiting at once
 INPUTS = 2048  # prompts times n, texts, pictures or masks in one request
+MESSAGES = 10_000
 CHARACTERS = 2_000_000  # that one request makes a model read
 TOKENS = 2**20  # of a completion request's prompts, and all that it may write
 WIDTH = 64  # samples or beams of one prompt

@@ -5,6 +5,7 @@ import copy
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from mirada.decoding import Search
@@ -40,7 +41,8 @@ class Served:
     def _tell(self, listeners: list[Listener]) -> None:
         """One hand-over for each step, however many streams there are."""
         assert self.event_loop
-        self.event_loop.call_soon_threadsafe(lambda: [listener() for listener in listeners])
+        with suppress(RuntimeError):  # a forced stop closes the loop in mid-step
+            self.event_loop.call_soon_threadsafe(lambda: [listener() for listener in listeners])
 
 
 class Visit:
