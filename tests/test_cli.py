@@ -103,7 +103,7 @@ def test_a_command_gives_what_its_method_gives(cli, saved, line):
 
 def test_help_and_info(cli):
     for name in (command.__name__.replace("_", "-") for command in COMMANDS):
-        assert name in cli("").out and "--model" in cli(f"{name} --help").out
+        assert name in cli("").out and ("--out" if name == "compare" else "--model") in cli(f"{name} --help").out
     assert json.loads(cli("info @t5 --json").out)["kind"] == "encoder-decoder"
     assert "sad, calm, glad" in cli("info @vit-classifier").out
     assert "NASCA" in cli("info --language ca").out

@@ -7,6 +7,8 @@ from mirada.errors import CheckpointError, InputError, MiradaError, ResourceErro
 
 if TYPE_CHECKING:
     from mirada import nn, views
+    from mirada.comparing.result import Comparison
+    from mirada.comparing.run import compare
     from mirada.model import Model, load
     from mirada.tasks.results import Answer, Box, Entity, Generation, Label
     from mirada.training.run import Trained, train
@@ -16,6 +18,7 @@ __all__ = [
     "Answer",
     "Box",
     "CheckpointError",
+    "Comparison",
     "Entity",
     "Generation",
     "InputError",
@@ -25,6 +28,7 @@ __all__ = [
     "ResourceError",
     "Trained",
     "TrainingError",
+    "compare",
     "load",
     "nn",
     "train",
@@ -38,6 +42,8 @@ def __getattr__(name: str) -> Any:
         return import_module(f"mirada.{name}")
     if name in ("train", "Trained"):
         return getattr(import_module("mirada.training.run"), name)
+    if name in ("compare", "Comparison"):
+        return getattr(import_module("mirada.comparing.run"), name)
     if name in __all__:
         return getattr(import_module("mirada.model" if name in ("Model", "load") else "mirada.tasks.results"), name)
     raise AttributeError(f"module 'mirada' has no attribute {name!r}")

@@ -10,6 +10,7 @@ from mirada.cli import looking_commands as looking
 from mirada.cli import reading_commands as reading
 from mirada.cli import writing_commands as writing
 from mirada.cli.chat_command import chat
+from mirada.cli.compare_command import compare
 from mirada.cli.detect_command import detect
 from mirada.cli.embed_command import embed
 from mirada.cli.evaluate_command import evaluate
@@ -40,6 +41,7 @@ COMMANDS: list[Callable[..., Any]] = [
     serve,
     train,
     evaluate,
+    compare,
     info,
 ]
 

@@ -102,6 +102,8 @@ def free_paths(folder: Path, name: str, overwrite: bool) -> list[Path]:
     """Where an experiment's files will go. Ask before it runs, so that one that is in the way is refused at once."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; the table and the plot go into a folder")
+    if not os.access(next(each for each in (folder, *folder.resolve().parents) if each.exists()), os.W_OK | os.X_OK):
+        raise InputError(f"Can't write in {folder}; choose another --out")
     paths = [folder / (name + ending) for ending in ENDINGS]
     for path in paths:
         check_target(path, overwrite)

@@ -2,6 +2,7 @@
 
 Read it beside "Attention Is All You Need" (Vaswani et al. 2017), in this order: dot_product (section 3.2.1),
 multi_head (3.2.2), layers (3.3), embeddings (3.4), positions (3.5), block and stack (3.1), networks (figure 1).
+`recurrent` has the models that it replaced.
 
 A layer's `ops` argument says how its arithmetic is done. The default is plain PyTorch; a loaded model passes the CPU
 kernels down the very same code.
@@ -24,6 +25,7 @@ from mirada.nn.positions import (
     positional_encoding,
     rotary_frequencies,
 )
+from mirada.nn.recurrent import RecurrentEncoderDecoder
 from mirada.nn.stack import Stack
 
 __all__ = [
@@ -44,6 +46,7 @@ __all__ = [
     "PaddingAwareEmbedding",
     "PatchEmbedding",
     "RMSNorm",
+    "RecurrentEncoderDecoder",
     "RelativeBias",
     "RereadingClassifier",
     "ResNet",

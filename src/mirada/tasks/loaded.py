@@ -13,7 +13,6 @@ from mirada.checkpoints import Checkpoint
 from mirada.errors import CheckpointError, InputError
 from mirada.inputs.tokenizer import Tokenizer
 from mirada.machine import require_memory
-from mirada.nn.recurrent import RecurrentEncoderDecoder
 from mirada.runtime import Engine
 from mirada.runtime.placement import Placement
 from mirada.runtime.recurrent import RecurrentEngine
@@ -29,7 +28,7 @@ class Loaded:
         self.checkpoint, self.name, self.context = checkpoint, checkpoint.name, checkpoint.design.context
         self.network: Any = checkpoint.network
         self.model_type: str = checkpoint.config.get("model_type")
-        self.recurrent = isinstance(self.network, RecurrentEncoderDecoder)
+        self.recurrent = isinstance(self.network, nn.RecurrentEncoderDecoder)
         if placement is None:
             return
         if placement.device.type == "cpu":

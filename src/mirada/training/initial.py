@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from mirada import nn
-from mirada.nn.recurrent import RecurrentEncoderDecoder
 
 VECTOR_SIZE = 0.1  # of the changes that matter to a bias or a norm's weight
 CELL_SIZE = 0.6  # of a recurrent cell's matrices, beside others: a new state then fades, and does not explode
@@ -31,7 +30,7 @@ class Role(NamedTuple):
 
 def roles(network: torch.nn.Module) -> dict[str, Role]:
     """Each sublayer's last matrix starts at zero, so a new block passes its input on, and depth is no obstacle."""
-    if isinstance(network, RecurrentEncoderDecoder):
+    if isinstance(network, nn.RecurrentEncoderDecoder):
         return {name: _recurrent_role(name, parameter) for name, parameter in network.named_parameters()}
     paths = [id(each) for _, each in network.named_parameters(remove_duplicate=False)]
     scorers = {id(module.weight) for module in network.modules() if isinstance(module, nn.Linear)}
