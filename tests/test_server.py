@@ -5,6 +5,7 @@ import io
 import json
 
 import jsonschema
+import lessons
 import numpy as np
 import openai
 import pydantic
@@ -221,6 +222,20 @@ def test_each_task_gives_the_librarys_result_in_the_documented_form(site, models
     vector = result("embeddings", model="vit-classifier", input=[picture])["embedding"]
     assert vector == models["vit-classifier"].embed(file.getvalue()).tolist()
     assert result("detect", input=picture, threshold=0)["boxes"] == records(models["detr"].detect(file.getvalue(), 0))
+
+
+def test_a_recurrent_translator_is_served_too(tmp_path):
+    options = {"steps": 2, "hold_out": 0, "source": "en", "target": "ca", **lessons.SMALL}
+    model = mirada.load(
+        mirada.train("translate", lessons.translations(tmp_path), tmp_path / "gru", arch="gru", **options).folder
+    )
+    texts, options = ["cat sun", "red dog night"], {"max_new_tokens": 5, "num_beams": 2}
+    with serving({"gru": model}) as site:
+        replies = site.post("translate", input=texts, **options)["data"]
+        assert [(each["text"], each["score"]) for each in replies] == [
+            (each.text, each.score) for each in model.translate(texts, **options)
+        ]
+        assert site.ask("/metrics").status == site.ask("/v1/models").status == 200
 
 
 def test_a_picture_model_never_opens_a_path(site, tmp_path):

@@ -76,6 +76,17 @@ def test_a_shared_start_is_read_once(site, llama):
         assert reply["choices"][0]["text"] == llama.generate(start + tail, max_new_tokens=16).text
 
 
+def test_a_state_that_cannot_rewind_serves_only_prompts_that_hold_all_of_it(saved, monkeypatch):
+    monkeypatch.setattr(sharing, "READ_ALONE", 7)
+    model, start = mirada.load(saved("llama")[0], threads=1), random_ids(30)
+    mirada.nn.use_attention(model.network, linear=True)
+    with serving({"linear": model.freeze()}) as site:
+        for prompt, cached in ((start, 0), ([*start, 5, 6], 30), (start[:20], 0)):
+            reply = site.post("completions", prompt=prompt)
+            assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
+            assert reply["choices"][0]["text"] == model.generate(prompt, max_new_tokens=16).text
+
+
 class Listed:
     """A state that is its own tokens."""
 

@@ -46,6 +46,10 @@ class Readings(Order):
     head: nn.Module | None
 
     @property
+    def rows(self) -> int:
+        return sum(reading.rows for reading in self.readings)
+
+    @property
     def kind(self) -> Hashable:
         """Those of one kind can share a pass."""
         first = self.readings[0]
@@ -121,7 +125,7 @@ class Scheduler:
         for order in self._readings:
             if room > 0 and order.kind == self._readings[0].kind:
                 batch.append(order)
-                room -= sum(map(tokens_of, order.readings))
+                room -= order.rows
         if batch:
             self._read_together(batch)
 
@@ -134,7 +138,7 @@ class Scheduler:
                 self._read_together([order]) if len(batch) > 1 else self._end(order, error)
             return
         for order in batch:
-            self._count(order.owner, prompt=sum(map(tokens_of, order.readings)))
+            self._count(order.owner, prompt=order.rows)
             self._end(order, result=[next(rows) for _ in order.readings])
 
     def _decode(self) -> None:
@@ -192,7 +196,3 @@ class Scheduler:
     def _count(self, owner: Owner, **tokens: int) -> None:
         owner.tokens.update(tokens)
         self.tokens.update(tokens)
-
-
-def tokens_of(reading: Reading) -> int:
-    return max(reading.length, len(reading.source[0]) if reading.source else 0)

@@ -11,7 +11,7 @@ from torch import nn
 from mirada.decoding import Search
 from mirada.runtime.engine import Reading
 from mirada.runtime.prefixes import Prefixes
-from mirada.runtime.scheduler import READ_AT_ONCE, Listener, Owner, Readings, Scheduler, Searches, tokens_of
+from mirada.runtime.scheduler import READ_AT_ONCE, Listener, Owner, Readings, Scheduler, Searches
 
 
 class Seat:
@@ -24,7 +24,7 @@ class Seat:
         some, tokens = [], 0
         for reading in sequences:
             some.append(reading)
-            if (tokens := tokens + tokens_of(reading)) >= READ_AT_ONCE:
+            if (tokens := tokens + reading.rows) >= READ_AT_ONCE:
                 yield from self._scheduler.submit(Readings(self._owner, some, head)).result()
                 some, tokens = [], 0
         if some:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from mirada.decoding import Search
 from mirada.model import Model
@@ -28,7 +28,7 @@ class Served:
         self.loaded, self.tasks = copy.copy(model._loaded), abilities(model._loaded)
         self.loaded.name = name  # so that no message shows a folder that an alias hides
         if self.loaded.has_tokenizer:
-            _ = self.loaded.tokenizer  # read once, before requests take their copies
+            _ = self.loaded.tokenizer  # now, so that a damaged one stops the start and not a request
         self.scheduler = Scheduler(self.loaded.engine, "generate" in self.tasks, self._tell)
         # Each task prepares its input on a thread of its own, and then sleeps while the scheduler works.
         self.threads = ThreadPoolExecutor(PICTURES_AT_ONCE if self.loaded.sees_images else limits.REQUESTS)
@@ -45,6 +45,16 @@ class Served:
             self.event_loop.call_soon_threadsafe(lambda: [listener() for listener in listeners])
 
 
+class Seated:
+    """The one loaded model, with a request's seat for its engine."""
+
+    def __init__(self, loaded: Loaded, seat: Seat) -> None:
+        self._loaded, self.engine = loaded, seat
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loaded, name)
+
+
 class Visit:
     """To the tasks, `model` and `loaded` are an ordinary model. Its work joins that of all other requests."""
 
@@ -52,8 +62,7 @@ class Visit:
         self.name, self.owner, self.began = served.name, Owner(), time.monotonic()
         self._threads, self._seat = served.threads, Seat(served.scheduler, self.owner)
         served.event_loop = asyncio.get_running_loop()
-        self.loaded: Loaded = copy.copy(served.loaded)
-        self.loaded.engine = self._seat  # type: ignore[assignment]
+        self.loaded = cast(Loaded, Seated(served.loaded, self._seat))
         self.model = Model(Named(self.loaded))
 
     async def call(self, work: Callable[..., Result], *arguments: Any) -> Result:
