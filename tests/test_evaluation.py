@@ -8,7 +8,11 @@ from types import SimpleNamespace
 import pytest
 import tiny
 import transformers as hf
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
+from scipy.stats import pearsonr, spearmanr
+from sklearn.metrics import accuracy_score, f1_score
 
 from mirada import Answer, Entity, InputError, Label
 from mirada.cli import run
@@ -161,6 +165,15 @@ def test_squad_ignores_case_articles_and_punctuation(write):
     assert scores == pytest.approx({"exact_match": 100 / 3, "f1": (100 + 80) / 3})
     model = fake(answer=lambda questions, contexts: [[Answer(text[:3], 0, 3, 1)] for text in contexts])
     assert evaluate(model, "answer", write("a.json", SQUAD))["exact_match"] == 100
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 7)), min_size=1, max_size=40))
+def test_scores_equal_those_of_scikit_learn_and_scipy(pairs):
+    gold, predicted = zip((0, 2), (1, 1), *pairs, strict=True)
+    f1 = f1_score(gold, predicted, average="macro", zero_division=0)
+    expected = accuracy_score(gold, predicted), f1, spearmanr(gold, predicted)[0], pearsonr(gold, predicted)[0]
+    scores = metrics.classification(gold, predicted) | metrics.correlation(gold, predicted)
+    assert [score / 100 for score in scores.values()] == pytest.approx(expected, abs=1e-9)
 
 
 def test_correlation_and_bleu(write):

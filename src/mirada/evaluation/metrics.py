@@ -2,7 +2,9 @@
 
 import math
 import re
+import statistics
 import string
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -16,12 +18,9 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 def classification(gold: Sequence[Any], predicted: Sequence[Any]) -> dict[str, float]:
     """Macro F1 is the mean over the labels that occur on either side."""
-    from sklearn.metrics import accuracy_score, f1_score
-
-    return {
-        "accuracy": 100 * float(accuracy_score(gold, predicted)),
-        "macro_f1": 100 * float(f1_score(gold, predicted, average="macro", zero_division=0)),
-    }
+    right = Counter(label for label, guess in zip(gold, predicted, strict=True) if label == guess)
+    scores = [_percent(2 * right[label], count) for label, count in Counter([*gold, *predicted]).items()]
+    return {"accuracy": _percent(right.total(), len(gold)), "macro_f1": statistics.fmean(scores)}
 
 
 def entity_f1(gold: Sequence[Iterable[Span]], predicted: Sequence[Iterable[Span]]) -> dict[str, Any]:
@@ -48,14 +47,12 @@ def squad(gold: Sequence[Sequence[str]], predicted: Sequence[str]) -> dict[str, 
 
 
 def correlation(gold: Sequence[float], predicted: Sequence[float]) -> dict[str, float]:
-    from scipy.stats import pearsonr, spearmanr
-
     for side, values in (("right", gold), ("predicted", predicted)):
         if len(set(values)) < 2:
             raise InputError(f"A correlation needs at least two different scores, and the {side} ones are all equal")
     return {
-        "spearman": 100 * float(spearmanr(gold, predicted)[0]),
-        "pearson": 100 * float(pearsonr(gold, predicted)[0]),
+        "spearman": 100 * statistics.correlation(_ranks(gold), _ranks(predicted)),
+        "pearson": 100 * statistics.correlation(gold, predicted),
     }
 
 
@@ -111,6 +108,12 @@ def _longest_common(first: list[str], second: list[str]) -> int:
 
 def _answer_words(text: str) -> list[str]:
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def _ranks(values: Sequence[float]) -> list[float]:
+    """Equal values share the mean of their places."""
+    ordered = sorted(values)
+    return [(bisect_left(ordered, value) + bisect_right(ordered, value)) / 2 for value in values]
 
 
 def _percent(part: float, whole: float) -> float:
