@@ -6,7 +6,7 @@ from typing import Any
 
 from mirada import nn
 from mirada.checkpoints.config import Config
-from mirada.checkpoints.families.design import Design, architecture
+from mirada.checkpoints.families.design import Design, architecture, family
 from mirada.checkpoints.table import Stored, Table
 
 SIDES = ("encoder", "decoder")
@@ -43,6 +43,7 @@ def _table(shared: bool, vocabulary: int) -> Table:
     }
 
 
+@family("bart")
 def read_bart(config: Config) -> Design:
     config.only(normalize_embedding=True, static_position_embeddings=False)
     width = config.size("d_model")
@@ -51,6 +52,7 @@ def read_bart(config: Config) -> Design:
     )
 
 
+@family("marian")
 def read_marian(config: Config) -> Design:
     config.only(normalize_embedding=False, static_position_embeddings=True)
     width = config.size("d_model", most=2**14)

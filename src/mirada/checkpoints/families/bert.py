@@ -6,7 +6,7 @@ from typing import Any
 
 from mirada import nn
 from mirada.checkpoints.config import Config
-from mirada.checkpoints.families.design import Design, architecture
+from mirada.checkpoints.families.design import Design, architecture, family
 from mirada.checkpoints.table import Table
 
 HEADS = {
@@ -78,6 +78,7 @@ DISTILBERT_TABLE: Table = {
 }
 
 
+@family("bert")
 def read_bert(config: Config) -> Design:
     tokens, context = read_tokens(config), config.size("max_position_embeddings", 512)
     width = tokens.weight.shape[1]
@@ -93,6 +94,7 @@ def read_bert(config: Config) -> Design:
     return _design(config, network, table, "bert.", context, "cls.predictions.bias")
 
 
+@family("roberta", "xlm-roberta")
 def read_roberta(config: Config) -> Design:
     tokens, padding = read_tokens(config), config.size("pad_token_id", 1, least=0)
     rows = config.size("max_position_embeddings", 512, least=padding + 2)
@@ -102,6 +104,7 @@ def read_roberta(config: Config) -> Design:
     return _design(config, network, ROBERTA_TABLE, "roberta.", rows - padding - 1, "lm_head.bias")
 
 
+@family("distilbert")
 def read_distilbert(config: Config) -> Design:
     """BERT under other names. Its stored positions are the right ones even where it claims sinusoidal ones."""
     width, activation = config.size("dim", 768), config.activation("activation", "gelu")

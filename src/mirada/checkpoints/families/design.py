@@ -1,5 +1,6 @@
-"""What a family's reader returns."""
+"""What a family's reader returns, and how it is found."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import nn
@@ -17,6 +18,20 @@ class Design:
     context: int  # the most tokens in one sequence
     source_context: int = 0  # ...and in an encoder-decoder's source
     carried: tuple[str, ...] = ()  # tensors with this in their name are unused, but transformers expects them in a save
+
+
+Reader = Callable[[Config], Design]
+READERS: dict[str, Reader] = {}
+
+
+def family(*model_types: str) -> Callable[[Reader], Reader]:
+    """Marks the reader of these values of config.json's `model_type`."""
+
+    def register(reader: Reader) -> Reader:
+        READERS.update(dict.fromkeys(model_types, reader))
+        return reader
+
+    return register
 
 
 def architecture(config: Config, *endings: str) -> str:

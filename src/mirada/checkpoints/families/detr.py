@@ -3,7 +3,7 @@
 from mirada import nn
 from mirada.checkpoints.config import Config
 from mirada.checkpoints.families import bart
-from mirada.checkpoints.families.design import Design, architecture
+from mirada.checkpoints.families.design import Design, architecture, family
 from mirada.checkpoints.table import Stored, Table
 from mirada.errors import CheckpointError
 
@@ -27,6 +27,7 @@ def _backbone_table(timm: bool, prefix: str, stages: int) -> Table:
     return table
 
 
+@family("detr")
 def read(config: Config) -> Design:
     if architecture(config, "ForObjectDetection") == "Model":
         raise CheckpointError("Mirada implements DETR only with its object detection heads")

@@ -3,7 +3,7 @@
 from mirada import nn
 from mirada.checkpoints.config import Config
 from mirada.checkpoints.families import bert
-from mirada.checkpoints.families.design import Design
+from mirada.checkpoints.families.design import Design, family
 from mirada.checkpoints.table import Table
 from mirada.errors import CheckpointError
 
@@ -14,6 +14,7 @@ TABLE: Table = {
 }
 
 
+@family("esm")
 def read(config: Config) -> Design:
     config.only(is_folding_model=False, emb_layer_norm_before=False)
     config.choice("position_embedding_type", "absolute", ["rotary"])

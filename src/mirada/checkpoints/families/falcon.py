@@ -6,7 +6,7 @@ import torch
 
 from mirada import nn
 from mirada.checkpoints.config import Config
-from mirada.checkpoints.families.design import Design, architecture
+from mirada.checkpoints.families.design import Design, architecture, family
 from mirada.checkpoints.families.gpt2 import BLOCK, QKV
 from mirada.checkpoints.families.rotary import read_rotary
 from mirada.checkpoints.table import Stored, Table
@@ -27,6 +27,7 @@ def _table(kv_heads: int, twin_norms: bool) -> Table:
     }
 
 
+@family("RefinedWeb", "RefinedWebModel")
 def read_refined_web(config: Config) -> Design:
     """The first Falcons came with their own code. Their config is rewritten, so that transformers loads our saves."""
     architecture(config, "ForCausalLM")
@@ -35,6 +36,7 @@ def read_refined_web(config: Config) -> Design:
     return read(config)
 
 
+@family("falcon")
 def read(config: Config) -> Design:
     architecture(config, "ForCausalLM")
     config.rename(

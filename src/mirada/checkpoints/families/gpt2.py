@@ -4,7 +4,7 @@ from functools import partial
 
 from mirada import nn
 from mirada.checkpoints.config import Config
-from mirada.checkpoints.families.design import Design, architecture
+from mirada.checkpoints.families.design import Design, architecture, family
 from mirada.checkpoints.table import Stored, Table
 
 BLOCK = "decoder.blocks.{}."
@@ -23,6 +23,7 @@ TABLE: Table = {
 }
 
 
+@family("gpt2")
 def read(config: Config) -> Design:
     architecture(config)
     config.only(add_cross_attention=False)

@@ -5,7 +5,7 @@ from typing import Any
 
 from mirada import nn
 from mirada.checkpoints.config import Config
-from mirada.checkpoints.families.design import Design, architecture
+from mirada.checkpoints.families.design import Design, architecture, family
 from mirada.checkpoints.families.rotary import read_rotary
 from mirada.checkpoints.table import Table
 
@@ -27,43 +27,49 @@ TABLE: Table = {
 }
 
 
+@family("llama")
 def read_llama(config: Config) -> Design:
     windows = [None] * config.layers("num_hidden_layers")
-    return _read(
+    return read_decoder(
         config, windows, 2048, mlp_bias=config.flag("mlp_bias", False), bias=config.flag("attention_bias", False)
     )
 
 
+@family("mistral")
 def read_mistral(config: Config) -> Design:
     config.values.setdefault("num_key_value_heads", 8)
-    return _read(config, [_window(config)] * config.layers("num_hidden_layers"), 131_072, bias=False)
+    return read_decoder(config, [read_window(config)] * config.layers("num_hidden_layers"), 131_072, bias=False)
 
 
+@family("qwen2")
 def read_qwen2(config: Config) -> Design:
-    return _read(config, _qwen_windows(config), 32_768, bias=True, output_bias=False)
+    return read_decoder(config, _qwen_windows(config), 32_768, bias=True, output_bias=False)
 
 
+@family("qwen3")
 def read_qwen3(config: Config) -> Design:
     config.values.setdefault("head_dim", 128)
     head_norm = partial(nn.RMSNorm, eps=config.number("rms_norm_eps", 1e-6))
-    return _read(config, _qwen_windows(config), 32_768, bias=config.flag("attention_bias", False), head_norm=head_norm)
+    return read_decoder(
+        config, _qwen_windows(config), 32_768, bias=config.flag("attention_bias", False), head_norm=head_norm
+    )
 
 
-def _window(config: Config) -> int | None:
+def read_window(config: Config) -> int | None:
     """Null turns the window off, but leaving it out doesn't."""
     return None if config.values.get("sliding_window", 4096) is None else config.size("sliding_window", 4096)
 
 
 def _qwen_windows(config: Config) -> list[int | None]:
     layers, full = config.layers("num_hidden_layers"), config.size("max_window_layers", 28, least=0)
-    window = _window(config) if config.flag("use_sliding_window", False) else None
+    window = read_window(config) if config.flag("use_sliding_window", False) else None
     kinds = config.listed("layer_types", ["full_attention" if n < full else "sliding_attention" for n in range(layers)])
     if len(kinds) != layers or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
         raise config.wrong("layer_types", f"full_attention or sliding_attention for each of {layers} layers")
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
-def _read(config: Config, windows: list[Any], context: int, mlp_bias: bool = False, **options: Any) -> Design:
+def read_decoder(config: Config, windows: list[Any], context: int, mlp_bias: bool = False, **options: Any) -> Design:
     architecture(config, "ForCausalLM")
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     head_size = config.size("head_dim", width // heads)

@@ -1,7 +1,7 @@
 """Mirada's own format for recurrent encoder-decoders. Tensors are stored under the network's own names."""
 
 from mirada.checkpoints.config import Config
-from mirada.checkpoints.families.design import Design
+from mirada.checkpoints.families.design import Design, family
 from mirada.checkpoints.table import Table
 from mirada.errors import CheckpointError
 from mirada.nn.recurrent import ATTENTIONS, CELLS, RecurrentEncoderDecoder
@@ -9,6 +9,7 @@ from mirada.nn.recurrent import ATTENTIONS, CELLS, RecurrentEncoderDecoder
 RECURRENT, RECURRENT_FORMAT = "mirada_recurrent", 1
 
 
+@family(RECURRENT)
 def read(config: Config) -> Design:
     config.only(mirada_format=RECURRENT_FORMAT)
     network = RecurrentEncoderDecoder(

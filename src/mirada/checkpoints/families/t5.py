@@ -4,7 +4,7 @@ from functools import partial
 
 from mirada import nn
 from mirada.checkpoints.config import ACTIVATIONS, Config
-from mirada.checkpoints.families.design import Design, architecture
+from mirada.checkpoints.families.design import Design, architecture, family
 from mirada.checkpoints.table import Table
 
 LONGEST_SOURCE = 16_384  # nothing in the network limits it
@@ -32,6 +32,7 @@ def _table(gated: bool) -> Table:
     return table | {"lm_head": "head"}
 
 
+@family("t5", "mt5")
 def read(config: Config) -> Design:
     architecture(config, "ForConditionalGeneration")
     multilingual = config.get("model_type") == "mt5"

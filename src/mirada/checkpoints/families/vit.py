@@ -5,7 +5,7 @@ from functools import partial
 from mirada import nn
 from mirada.checkpoints.config import Config
 from mirada.checkpoints.families.bert import BLOCK, read_blocks, read_norm
-from mirada.checkpoints.families.design import Design, architecture
+from mirada.checkpoints.families.design import Design, architecture, family
 from mirada.checkpoints.table import Stored, Table
 
 # Ours, since transformers has no such head: a linear layer that scores each patch. It loads the body alone.
@@ -30,11 +30,13 @@ GATED_MLP: Table = {
 }
 
 
+@family("vit")
 def read_vit(config: Config) -> Design:
     blocks = read_blocks(config, norm_first=True, bias=config.flag("qkv_bias", True), output_bias=True)
     return _read(config, "vit.", VIT_LAYER, blocks, read_norm(config)(), "first")
 
 
+@family("dinov2")
 def read_dinov2(config: Config) -> Design:
     width, gated = config.size("hidden_size"), config.flag("use_swiglu_ffn", False)
     hidden = int(width * config.number("mlp_ratio", 4, positive=True))
