@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from mirada.tasks.results import Answer, Box, Entity, Generation, Label
     from mirada.training.run import Trained, train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Answer",
     "Box",
