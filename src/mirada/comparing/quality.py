@@ -30,6 +30,8 @@ MOST_GROUPS, FEWEST_IN_A_GROUP = 6, 20
 LONGEST_TEXT = 4000  # bytes; a text has no more tokens than that
 LENGTH = "source tokens"
 
+Task = tuple[list[Example], list[Example], str | None]  # to train on, to test on, and the target language
+
 
 def quality(data: str | os.PathLike[str] | None = None, *, arch: str = "gru", **options: Any) -> Comparison:
     """`data` is parallel text, as `train translate` takes it. `max_seconds` is each model's time to train."""
@@ -41,7 +43,7 @@ def quality(data: str | os.PathLike[str] | None = None, *, arch: str = "gru", **
     shared = {name: settings.given[name] for name in FOR_TRAINING if name in settings.given}
     where = {name: shared[name] for name in ("device", "threads") if name in shared}
     placement = Placement.choose(**where)
-    examples, tests = _built_in(settings) if data is None else _own(settings)
+    examples, tests, language = _built_in(settings) if data is None else _own(settings)
     shared |= {"context": 8 + max(map(_bytes, examples + tests)) * 2, "hold_out": 0}
 
     rows = []
@@ -58,7 +60,7 @@ def quality(data: str | os.PathLike[str] | None = None, *, arch: str = "gru", **
                 raise
             model = load(trained, **where)
             facts = {"steps": trained.steps, "parameters": model.info()["parameters"]}
-            rows += [{"model": name, **row, **facts} for row in _by_length(model, tests, settings.data.target)]
+            rows += [{"model": name, **row, **facts} for row in _by_length(model, tests, language)]
 
     charts = [
         Chart(
@@ -75,14 +77,14 @@ def quality(data: str | os.PathLike[str] | None = None, *, arch: str = "gru", **
     return Comparison("quality", rows, charts, notes)
 
 
-def _built_in(settings: Settings) -> tuple[list[Example], list[Example]]:
+def _built_in(settings: Settings) -> Task:
     if needless := settings.given.keys() & set(FOR_DATA):
         raise InputError(f"{flag(min(needless))} describes your own data; give that as DATA")
     examples = [Example("", *pair) for pair in shopping_lists(BUILT_IN_EXAMPLES + BUILT_IN_TESTS, settings.seed)]
-    return examples[BUILT_IN_TESTS:], examples[:BUILT_IN_TESTS]
+    return examples[BUILT_IN_TESTS:], examples[:BUILT_IN_TESTS], "ca"
 
 
-def _own(settings: Settings) -> tuple[list[Example], list[Example]]:
+def _own(settings: Settings) -> Task:
     """What training would validate on is kept for the test, so no model is chosen by it."""
     check_data(settings)
     read = Translate(settings)
@@ -92,7 +94,7 @@ def _own(settings: Settings) -> tuple[list[Example], list[Example]]:
     for example in read.examples + read.valid_examples:
         if _bytes(example) > LONGEST_TEXT:
             raise example.error(f"a text has {_bytes(example):,} bytes, and the limit is {LONGEST_TEXT:,}")
-    return read.examples, read.valid_examples
+    return read.examples, read.valid_examples, read.target
 
 
 def _bytes(example: Example) -> int:

@@ -111,26 +111,26 @@ class Translate(Rewriting):
 
     def __init__(self, settings: Settings) -> None:
         asked = (settings.data.source, settings.data.target)
-        self._source, self._target = (language and languages.code(language) for language in asked)
+        self._source, self.target = (language and languages.code(language) for language in asked)
         super().__init__(settings)
         self._source = self._source or _language_of(settings.path)
-        self._target = self._target or _language_of(self.reference)
+        self.target = self.target or _language_of(self.reference)
 
     def layout_of(self, path: Path) -> Layout:
         """Where a header names two languages, --source or --target says which way to go."""
         layout = self.settings.layout
         if not (names := language_columns(path, layout)):
             return layout
-        if self._source == languages.code(names[1]) or self._target == languages.code(names[0]):
+        if self._source == languages.code(names[1]) or self.target == languages.code(names[0]):
             names.reverse()
-        self._source, self._target = map(languages.code, names)
+        self._source, self.target = map(languages.code, names)
         tell(f"{path}: the column {names[1]!r} is taken as the translation of {names[0]!r}.")
         return replace(layout, column=names[0], label_column=names[1])
 
     def reference_beside(self, path: Path) -> Path | None:
         if path is not self.settings.path:
             return super().reference_beside(path)
-        endings = [self._target] if self._target else languages.NAMES if _language_of(path) else []
+        endings = [self.target] if self.target else languages.NAMES if _language_of(path) else []
         others = [other for ending in endings if (other := path.with_suffix(f".{ending}")).is_file() and other != path]
         if len(others) != 1:
             return None
@@ -143,19 +143,19 @@ class Translate(Rewriting):
     def samples(self, cache: Path) -> tuple[Samples, Samples | None]:
         model, some = self.model, self.examples[:LANGUAGE_SAMPLE]
         if model.model_type in ("marian", RECURRENT) and not self.from_scratch and not translate.known_pairs(model):
-            self.prefix = translate.instruction(model, self._source, self._target)[1]  # may name the target language
+            self.prefix = translate.instruction(model, self._source, self.target)[1]  # may name the target language
             self.declare(None, {})
             return super().samples(cache)
         source = self._source or mode(languages.detect([example.input for example in some]))
-        target = self._target or mode(languages.detect([example.gold for example in some]))
+        target = self.target or mode(languages.detect([example.gold for example in some]))
         request = f"translate {languages.name(source)} to {languages.name(target)}: " * (model.model_type in T5)
         usual = translate.known_pairs(model).get((source, target), {"prefix": request})
-        unsure = self.from_scratch and not (self._source and self._target)
+        unsure = self.from_scratch and not (self._source and self.target)
         self.declare(None if unsure else f"translation_{source}_to_{target}", usual)
         return super().samples(cache)
 
     def scoring_options(self) -> dict[str, Any]:
-        return super().scoring_options() | {"target": self._target}
+        return super().scoring_options() | {"target": self.target}
 
 
 class Summarize(Rewriting):
