@@ -15,7 +15,7 @@ from mirada import nn
 from mirada.comparing.measuring import peak_bytes, seconds
 from mirada.comparing.result import Chart, Comparison
 from mirada.errors import InputError
-from mirada.machine import free_memory, size
+from mirada.machine import free_memory, reusing_memory, size
 from mirada.ops.cpu.target import TARGET
 from mirada.runtime.backends import torch_threads
 from mirada.runtime.placement import Placement
@@ -61,12 +61,17 @@ class Job(NamedTuple):
         else:
             inputs = [normal(1, self.width // HEAD_SIZE, self.tokens, HEAD_SIZE) for _ in "qkv"]
             forward = partial(ATTENTION[self.kind], *inputs)
-        return (lambda: torch.autograd.grad(forward().sum(), inputs)) if self.trains else forward
+
+        def work() -> object:
+            with torch.set_grad_enabled(self.trains):
+                return torch.autograd.grad(forward().sum(), inputs) if self.trains else forward()
+
+        return work
 
     @property
     def most_bytes(self) -> int:
         """An upper estimate, so that nothing is tried that the machine can't hold."""
-        floats: float = self.tokens * self.width * (32 if self.trains else 12)
+        floats: float = self.tokens * self.width * (32 if self.trains else 12 if self.kind == "LSTM" else 5)
         if self.kind == "plain":
             floats += self.width // HEAD_SIZE * self.tokens**2 * (3.25 if self.trains else 2.25)
         if self.kind == "LSTM":
@@ -90,7 +95,7 @@ def cost(
     length = min(LENGTH, lengths[-1])
     sizes = {"length": [(n, WIDTH) for n in lengths], "width": [(length, d) for d in widths]}
     rows, charts = [], []
-    with torch_threads(threads), torch.device("cpu"), torch.enable_grad():
+    with torch_threads(threads), torch.device("cpu"):
         for sweep, title in TITLES.items():
             x = "width" if sweep == "width" else "tokens"
             for kind in KINDS:
@@ -127,7 +132,8 @@ def _measure(jobs: list[Job], room: int) -> list[dict[str, Any]]:
         row = {"kind": job.kind, "tokens": job.tokens, "width": job.width, "milliseconds": None, "MB": None}
         if job.most_bytes <= room and pace * job.arithmetic <= MOST_SECONDS:
             work = job.prepare()
-            peak, taken = peak_bytes(work), seconds(work)  # in this order, so that the first warms up for the second
+            with reusing_memory():  # as training does; or only the large sizes would pay for new pages in each call
+                peak, taken = peak_bytes(work), seconds(work)  # in this order, so that one warms up for the other
             row |= {"milliseconds": round(1000 * taken, 3), "MB": round(peak / 1e6, 3)}
             pace = taken / job.arithmetic if job.arithmetic > probe.arithmetic else pace
         rows.append(row)

@@ -1,6 +1,7 @@
 """The time and the peak memory of one call."""
 
 import itertools
+import os
 import statistics
 import time
 import tracemalloc
@@ -26,6 +27,7 @@ def peak_bytes(work: Callable[[], object]) -> int:
 
     Allocations are counted, because the size of the process also depends on what the allocator kept from earlier.
     """
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
     traced_before = tracemalloc.is_tracing()
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         tracemalloc.start()

@@ -37,7 +37,7 @@ def attend_linearly(
     q, k, v = q.unflatten(-3, (k.shape[-3], -1)), k.unsqueeze(-3), v.unsqueeze(-3)  # [..., kv head, group, token, size]
     ones = ones[..., None, None, :, None].expand(*v.shape[:-1], 1)
     earlier = k.shape[-2] - q.shape[-2] if causal else k.shape[-2]  # the keys that every query sees
-    before, during = zip(*(x.split([earlier, k.shape[-2] - earlier], -2) for x in (k, v, ones)), strict=True)
+    before, during = zip(*(_cut(x, earlier) for x in (k, v, ones)), strict=True)
 
     def segments(k: Tensor, v: Tensor, ones: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         keys = (features(part.to(wide)) for part in k.split(segment, -2))
@@ -55,6 +55,14 @@ def attend_linearly(
             values, weight = weighted.split([v.shape[-1], 1], -1)
             mixed.append((values / weight.clamp(min=LEAST_WEIGHT)).movedim(-2, -4).flatten(-3).to(dtype))
     return torch.cat(mixed, -2), total.squeeze(-3)
+
+
+def _cut(x: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Without a split if either side is empty, as is usual, since its gradient would be one more copy."""
+    if 0 < tokens < x.shape[-2]:
+        return x[..., :tokens, :], x[..., tokens:, :]
+    nothing = x.detach()[..., :0, :]
+    return (x, nothing) if tokens else (nothing, x)
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:

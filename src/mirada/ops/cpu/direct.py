@@ -13,7 +13,6 @@ from mirada.ops.cpu.spans import plan_spans
 from mirada.ops.cpu.team import team
 from mirada.ops.interface import Heads
 from mirada.ops.mask import UNLIMITED
-from mirada.ops.slabs import Slabs
 
 
 def attend(heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -25,7 +24,7 @@ def attend(heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if q.shape != (count, heads.count, queries, heads.size) or not k.shape == v.shape == (count, 1, keys, heads.size):
         raise ValueError("The shapes of queries, keys and values don't fit together")
     q, k, v = (x.detach().to("cpu", torch.float32).resolve_neg().contiguous() for x in (q.transpose(1, 2), k, v))
-    y = Slabs(0).take((count, queries, heads.count * heads.size), torch.float32)
+    y = np.empty((count, queries, heads.count * heads.size), np.float32)  # NumPy asks for huge pages
     start = max(0, keys - queries)
     most = UNLIMITED if heads.linear else attention.queries_per_span(heads, count * queries)
     spans = plan_spans([queries] * count, [start] * count, [keys] * count, most)
@@ -39,4 +38,4 @@ def attend(heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         arguments |= {"slots": np.arange(count * keys, dtype=np.int64), "head_stride": 0, "slot_stride": heads.size}
     instruction = Instruction(kernel, {**arguments, "q": q, "y": y, "spans": spans, "rows": len(spans)}, phase=0)
     Program([instruction], [], scratch).run(team(torch.get_num_threads()), Batch([]), ())
-    return y
+    return torch.from_numpy(y)
