@@ -222,6 +222,11 @@ def converted(folder, kind, frozen=True, **options):
     return model.freeze() if frozen else model
 
 
+def test_a_model_isnt_saved_under_a_config_with_other_attention(saved, tmp_path):
+    with pytest.raises(mirada.InputError, match="config describes"):
+        converted(saved("llama")[0], "window").save(tmp_path / "out")
+
+
 @pytest.mark.parametrize("frozen", [True, False])
 @pytest.mark.parametrize("name", ["llama", "bart"])
 @pytest.mark.parametrize("kind", KINDS)

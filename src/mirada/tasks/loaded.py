@@ -29,6 +29,7 @@ class Loaded:
         self.network: Any = checkpoint.network
         self.model_type: str = checkpoint.config.get("model_type")
         self.recurrent = isinstance(self.network, nn.RecurrentEncoderDecoder)
+        self._stored_attention = self._attention()
         if placement is None:
             return
         if placement.device.type == "cpu":
@@ -98,6 +99,8 @@ class Loaded:
         raise CheckpointError(f"{self.name} has no decoder_start_token_id in its settings")
 
     def save(self, folder: Path, overwrite: bool) -> None:
+        if self._attention() != self._stored_attention:
+            raise InputError("The attention is no longer what the config describes; to keep one, use train --attention")
         with self.engine.lock:
             values = self.engine.stored_value
             # One edited tensor makes the whole folder float32, or transformers would round it when loading.
@@ -127,6 +130,9 @@ class Loaded:
     def check_length(self, tokens: int, what: str = "The prompt", limit: int | None = None) -> None:
         if tokens > (limit := limit or self.context):
             raise InputError(f"{what} has {tokens} tokens, but the limit of {self.name} is {limit}")
+
+    def _attention(self) -> list[Any]:
+        return [layer.heads for layer in self.network.modules() if isinstance(layer, nn.MultiHeadAttention)]
 
     @cached_property
     def _input_vocabulary(self) -> int:
