@@ -65,7 +65,7 @@ def llama_command(program: Path, row: Row, clients: int, threads: int, settings:
     if not file.exists():
         raise SystemExit(f"{file} is missing; `python -m benchmarks --rows smol --peers llama.cpp --tune` makes it")
     context = clients * max(256, row.prompt_tokens + row.new_tokens + 1)
-    command = [program, "--model", file, "--host", "127.0.0.1", "--offline", "--no-mmap", "--cache-ram", 0]
+    command = [program, "--model", file, "--host", "127.0.0.1", "--offline", "--load-mode", "none", "--cache-ram", 0]
     command += ["--parallel", clients, "--ctx-size", context, "--threads", threads, "--threads-http", clients + 2]
     return [*command, "-ctk", cache, "-ctv", cache, *(word for each in switches for word in each.split("="))]
 
@@ -147,18 +147,19 @@ def main() -> None:
     )
     for precision in [arguments.precision] if arguments.precision else MODES:
         settings = arguments.llama_server and tuned(arguments, row, inputs, precision)
-        with started([*MIRADA, "-m", SMOL, "--precision", precision, "--threads", threads], "mirada-serve") as ours:
-            if arguments.only != "one":
-                print(f"{precision}, {clients} clients", flush=True)
-                with ExitStack() as stack:
-                    runs = {"mirada serve": through(ours, for_mirada, clients)}
-                    if settings:
-                        command = llama_command(arguments.llama_server, row, clients, threads, settings)
-                        peer = stack.enter_context(started(command, "llama-server"))
-                        runs[f"llama-server {' '.join(settings)}"] = through(peer, for_llama, clients)
-                    race(runs, row, inputs, arguments.rounds)
-            if arguments.only != "many":
-                print(f"{precision}, one client", flush=True)
+        serving = [*MIRADA, "-m", SMOL, "--precision", precision, "--threads", threads]
+        if arguments.only != "one":
+            print(f"{precision}, {clients} clients", flush=True)
+            with started(serving, "mirada-serve") as ours, ExitStack() as stack:
+                runs = {"mirada serve": through(ours, for_mirada, clients)}
+                if settings:
+                    command = llama_command(arguments.llama_server, row, clients, threads, settings)
+                    peer = stack.enter_context(started(command, "llama-server"))
+                    runs[f"llama-server {' '.join(settings)}"] = through(peer, for_llama, clients)
+                race(runs, row, inputs, arguments.rounds)
+        if arguments.only != "many":
+            print(f"{precision}, one client", flush=True)
+            with started(serving, "mirada-serve") as ours:  # a new one, with no prompt cached
                 runs = {"mirada serve": through(ours, for_mirada, 1), "the library": library(precision, threads)}
                 race(runs, replace(row, count=1), inputs, 3 * arguments.rounds)
 

@@ -84,14 +84,14 @@ def same(server: Server) -> None:
 
 def fuzz(server: Server, tools: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        command = [tools / "schemathesis", "run", f"{server.url}/openapi.json", "--seed", "0", "--max-examples", "60"]
+        command = [tools / "schemathesis", "run", f"{server.url}/openapi.json", "--seed", "0", "--max-time", "60"]
         command += ["--checks", "not_a_server_error,response_schema_conformance", "--request-timeout", "300"]
         command += ["--phases", "examples,fuzzing", "--suppress-health-check", "all"]
         hooks = {"SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("short_requests.py"))}
         subprocess.run(command, cwd=folder, env=os.environ | hooks, check=True)
 
 
-def harness(tools: Path) -> None:
+def harness(tools: Path, threads: int) -> None:
     """Three made-up tasks, one for each kind of request: choose a sentence's ending, score it, and write it."""
     cut = [(" ".join(each.split()[:6]), " ".join(each.split()[6:])) for each in SENTENCES[:16]]
     rows = [{"start": a, "end": b, "ends": [b, cut[n - 1][1], cut[n - 2][1]]} for n, (a, b) in enumerate(cut)]
@@ -101,7 +101,10 @@ def harness(tools: Path) -> None:
         "loglikelihood": {"doc_to_target": " {{end}}", "metric_list": [{"metric": "perplexity"}]},
         "generate_until": {"doc_to_target": "end", "generation_kwargs": writing, "metric_list": [{"metric": "chrf"}]},
     }
-    with tempfile.TemporaryDirectory() as name, started([*MIRADA, "-m", SMOL], "mirada-serve") as server:
+    with (
+        tempfile.TemporaryDirectory() as name,
+        started([*MIRADA, "-m", SMOL, "--threads", threads], "mirada-serve") as server,
+    ):
         folder = Path(name)
         (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         data = {"data_files": {"test": str(folder / "rows.jsonl")}, "cache_dir": str(folder / "cache")}
@@ -147,7 +150,7 @@ def main() -> None:
                 checks[name](server)
     if "harness" in arguments.only:
         print("harness", flush=True)
-        harness(arguments.tools)
+        harness(arguments.tools, arguments.threads)
 
 
 if __name__ == "__main__":
