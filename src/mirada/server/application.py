@@ -1,5 +1,7 @@
 """An application behind its guards, whose errors are JSON, and the server that runs it."""
 
+import asyncio
+import logging
 import os
 import socket
 from collections.abc import Callable, Mapping
@@ -82,8 +84,15 @@ def serve(
             app,
             log_level="warning",
             ws="none",
+            lifespan="off",
             proxy_headers=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=patience,
         )
+        logging.getLogger("uvicorn.error").addFilter(_is_not_cancellation)
         uvicorn.Server(config).run([listener])
+
+
+def _is_not_cancellation(record: logging.LogRecord) -> bool:
+    """A forced stop cancels the running requests, which is no fault to show a traceback for."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
