@@ -54,6 +54,16 @@ DECODERS = {
     "mistral": (hf.MistralForCausalLM, {**LLAMA, "sliding_window": 70}),
     "qwen2": (hf.Qwen2ForCausalLM, {**LLAMA, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": (hf.Qwen3ForCausalLM, {**LLAMA, "head_dim": 18, "tie_word_embeddings": True}),
+    "phi3": (
+        hf.Phi3ForCausalLM,
+        {
+            **LLAMA,
+            "pad_token_id": PAD,
+            "sliding_window": 70,
+            "original_max_position_embeddings": 160,
+            "rope_parameters": {"rope_type": "longrope", "short_factor": [1, 1.5, 2, 2.5, 3], "long_factor": [4.0] * 5},
+        },
+    ),
     "falcon": (hf.FalconForCausalLM, COMMON),
     "falcon-grouped": (hf.FalconForCausalLM, {**COMMON, "new_decoder_architecture": True, "num_kv_heads": 2}),
     "falcon-one-norm": (
