@@ -196,7 +196,8 @@ def test_look_writes_a_page_a_picture_or_json(cli, llama):  # noqa: F811
     assert (data["language"], data["start"]) == ("ca", {"tab": "head", "kind": "self", "head": 4})
     (maps,) = data["sections"]["attention"]["kinds"]
     assert maps["keys"] == ["<s>", *"Hola"] and [(each["number"], each["off"]) for each in maps["layers"]] == [(1, [2])]
-    assert_refused(cli("look @llama Hola"), "mirada.html already exists")
+    assert_refused(cli("look @llama Hola -o mirada.html"), "mirada.html already exists")
+    assert cli("look @llama Hola").err == "Wrote mirada-2.html.\n"
     weights = json.loads(cli("look @llama Hola --json").out)["attention"]["self"]
     np.testing.assert_array_equal(np.float32(weights), llama.trace("Hola").attention())
     assert cli("look @vit pictures/a.png -o seen.png").status == cli("look @gpt2 --view positions -o p.svg").status == 0
@@ -207,6 +208,10 @@ def test_explain_tokenize_and_diagram_in_the_terminal(cli, llama, trained):  # n
     out = cli("generate @llama Tea --explain --max-new-tokens 3 --top-k 4 --seed 1").out
     assert all(words in out for words in ("top_k: 259 with", "leaving 4", "greedy", "num_beams=5", "repeated"))
     assert "pruned" in cli("generate @llama Tea --explain --max-new-tokens 3 --num-beams 2").out
+    out = cli("generate @llama Te --explain --max-new-tokens 3 --top-k 4 --language ca").out
+    assert all(words in out for words in ("mostreig", "en deixa 4", "repetició")) and "written" not in out
+    out = cli("info @llama --diagram --language ca").out
+    assert "15.780" in out and "," not in out
     run = json.loads(cli("generate @llama --explain --max-new-tokens 3 --json", stdin="Tea\n").out)["runs"][0]
     assert run["result"]["token_ids"] == llama.generate("Tea", max_new_tokens=3).token_ids
     assert cli("generate @llama Tea --explain --max-new-tokens 3 -o steps.html").status == 0

@@ -1,5 +1,7 @@
 """The commands that look inside a model."""
 
+import itertools
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -46,7 +48,7 @@ def look(
     from mirada.looking.choices import head_places, layer_numbers
 
     if not output.json:
-        output.out = output.out or USUAL_PAGE
+        output.out = output.out or (USUAL_PAGE if output.overwrite else _free_page())
     as_json = not saves_view(output)
     if as_json and not writes_json(output):
         raise InputError("--out takes a name that ends in .html, .png, .svg or .json")
@@ -74,6 +76,12 @@ def look(
 
         page += tokens(text if second is None else f"{text} {second}", loaded)
     _save(page if view is None or view in trace.tabs else page.view(view), output, model, open)
+
+
+def _free_page() -> Path:
+    """One looks at several texts in a row, and nobody chose this name."""
+    numbered = (USUAL_PAGE.with_stem(f"{USUAL_PAGE.stem}-{number}") for number in itertools.count(2))
+    return next(itertools.filterfalse(os.path.lexists, itertools.chain([USUAL_PAGE], numbered)))
 
 
 def _parts(loaded: "Model", view: str | None) -> Any:

@@ -9,7 +9,7 @@ from mirada.cli.flags import DecodingFlags, InputFlags, ModelFlags, OutputFlags,
 from mirada.cli.output import opened
 from mirada.cli.rows import Task, note_forgotten_input, open_input, run_task, text_column, writes_json, writes_table
 from mirada.cli.terminal import show
-from mirada.cli.viewing import deliver, one_text, saves_view
+from mirada.cli.viewing import deliver, label_language, one_text, saves_view
 
 Text = Annotated[str | None, Argument(help="[default: --input, or standard input]", show_default=False)]
 
@@ -78,7 +78,8 @@ def _explain(
     saves_view(output)
     prompt = one_text(prompt, inputs.input, inputs.encoding)
     explanation = model.load("generate").explain(prompt, **options)
-    deliver(explanation, output, model.language, explanation.facts, lambda _: explained(explanation.runs))
+    language = label_language(model.language)
+    deliver(explanation, output, language, explanation.facts, lambda _: explained(explanation.runs, language))
 
 
 def _generate(model: Any, prompts: list[str], **options: Any) -> Any:

@@ -26,6 +26,8 @@ MODELS = [
     "openai-community/gpt2",
     "distilbert/distilgpt2",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "Qwen/Qwen2.5-0.5B",  # those above write only English
+    "BSC-LT/salamandra-2b",
     "google-bert/bert-base-uncased",
     "google-bert/bert-base-multilingual-cased",
     "FacebookAI/xlm-roberta-base",

@@ -69,7 +69,8 @@ class Diagram(View):
             lines += [words[column.name], *(f"  {row(part)}" for part in column.before), f"{'↓':>6}"]
             lines += [f" ┌{f' × {column.count} ':─>{width - 2}}──┐", *(f" │{row(part)}│" for part in column.block)]
             lines += [f" └{'─' * width}┘", f"{'↓':>6}", *(f"  {row(part)}" for part in column.after), ""]
-        return "\n".join(line.rstrip() for line in [*lines, words["parameters"].format(n=f"{self.parameters:,}")])
+        lines.append(words["parameters"].format(n=f"{self.parameters:,}"))
+        return page.numerals("\n".join(map(str.rstrip, lines)), words)
 
 
 def _placed(column: Column, x: int) -> tuple[list[dict[str, Any]], dict[str, Any]]:

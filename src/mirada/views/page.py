@@ -4,6 +4,7 @@ import base64
 import hashlib
 import html
 import json
+import re
 import secrets
 from functools import cache
 from pathlib import Path
@@ -52,6 +53,12 @@ def checked_language(language: Any) -> str:
 
 def words(language: str) -> dict[str, str]:
     return json.loads((WEB / "words" / f"{checked_language(language)}.json").read_text(encoding="utf-8"))
+
+
+def numerals(text: str, words: dict[str, str]) -> str:
+    """English numbers as this language writes them: in Spanish and Catalan, 3,072 is just over three."""
+    swapped = {",": ".", ".": ","}
+    return text if words["decimal"] == "." else re.sub(r"(?<=\d)[.,](?=\d)", lambda mark: swapped[mark[0]], text)
 
 
 def build(title: str, sections: dict[str, Any], start: dict[str, Any], language: str | None, lab: Any = None) -> str:

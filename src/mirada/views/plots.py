@@ -15,6 +15,7 @@ from matplotlib.patches import FancyBboxPatch
 
 from mirada.errors import InputError
 from mirada.inputs.pieces import visible
+from mirada.views.page import numerals
 
 if TYPE_CHECKING:
     from mirada.views.positions_view import Table
@@ -158,7 +159,9 @@ class Plot:
         self.figure.set_size_inches(width / 90, height / 90 + 0.4)
         panel = self.figure.add_subplot(xlim=(0, width), ylim=(height, 0), aspect=1)
         panel.axis("off")
-        panel.set_title(f"{visible(title)} · " + self.words["parameters"].format(n=f"{layout['total']:,}"))
+        panel.set_title(
+            f"{visible(title)} · " + self.words["parameters"].format(n=numerals(f"{layout['total']:,}", self.words))
+        )
 
         def outline(box: dict[str, Any], **style: Any) -> None:
             shape = (box["x"], box["y"]), box["width"], box["height"], "round,pad=0,rounding_size=6"
@@ -174,8 +177,8 @@ class Plot:
                 box, facecolor={"self": "#cfe6f7", "masked": "#cfe6f7", "cross": "#cfe6f7"}.get(box["name"], "white")
             )
             panel.text(box["x"] + 10, box["y"] + 17, self.words["part." + box["name"]], weight="bold")
-            panel.text(box["x"] + 10, box["y"] + 36, box["detail"], size=8)
-            count = f"{box['parameters']:,}" if box["parameters"] else ""
+            panel.text(box["x"] + 10, box["y"] + 36, numerals(box["detail"], self.words), size=8)
+            count = numerals(f"{box['parameters']:,}", self.words) if box["parameters"] else ""
             panel.text(box["x"] + box["width"] - 10, box["y"] + 17, count, ha="right", size=8, color="#555555")
         for points in layout["arrows"]:
             panel.plot(*zip(*points[:-1], strict=True), color="#555555", linewidth=1)

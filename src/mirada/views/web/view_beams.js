@@ -25,7 +25,7 @@ VIEWS.beams = {
       ),
       promptLine(data),
       beamTree(run.tree, columns, first, chosen, choose),
-      el("h3", t("beams.finished")),
+      el("h3", t("beams.results")),
       table([t("beams.text"), t("beams.score"), t("beams.final")], finished.map((node) =>
         el(node.best ? "tr.chosen" : "tr", { onclick: () => choose(shown.includes(node) ? node : chosen) },
           cells(el("span.wrapped", beamText(run.tree, node)), number(node.score), number(node.final, 3))))),

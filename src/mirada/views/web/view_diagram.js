@@ -3,6 +3,7 @@
 VIEWS.diagram = {
   section: "diagram",
   build({ size: [width, height], boxes, frames, arrows, total }) {
+    const detail = (box) => box.detail.replace(/\d+(,\d{3})+/g, (found) => number(+found.replaceAll(",", ""), 0));
     const fill = (name) => (["self", "masked", "cross"].includes(name) ? theme.chips[1] : name === "feed_forward" ? theme.chips[0] : theme.page);
 
     function draw(pen) {
@@ -19,7 +20,7 @@ VIEWS.diagram = {
       for (const box of boxes) {
         pen.rect(box.x, box.y, box.width, box.height, { fill: fill(box.name), stroke: theme.faint, radius: 6 });
         pen.text(t(`part.${box.name}`), box.x + 10, box.y + 14, { bold: Boolean(box.detail), room: box.width - 86 });
-        pen.text(box.detail, box.x + 10, box.y + 33, { room: box.width - 16 });
+        pen.text(detail(box), box.x + 10, box.y + 33, { room: box.width - 16 });
         if (box.parameters) pen.text(number(box.parameters, 0), box.x + box.width - 8, box.y + 14, { align: "end", size: 11 });
       }
     }
@@ -29,7 +30,7 @@ VIEWS.diagram = {
       return box?.parameters > 0 && { text: `${t(`part.${box.name}`)}: ${t("parameters", { n: box.parameters })}` };
     }
 
-    const spelt = boxes.map((box) => `${t(`part.${box.name}`)} ${box.detail}`).join("; ");
+    const spelt = boxes.map((box) => `${t(`part.${box.name}`)} ${detail(box)}`).join("; ");
     return [note(t("diagram.about")), figure({ key: "diagram", title: t("parameters", { n: total }), width, height, draw, find }), el("p.unseen", spelt)];
   },
 };

@@ -18,7 +18,7 @@ VIEWS.tokens = {
           el("p.options", t("tokens.facts", { method: split.method, vocabulary: split.vocabulary })),
           el("p", el("strong", t("tokens.count", { n: ordinary })),
             ordinary < split.ids.length && ` ${t("tokens.special", { n: split.ids.length - ordinary })}`,
-            ordinary > 0 && ` · ${t("tokens.density", { n: number(data.characters / ordinary, 1) })}`),
+            ordinary > 0 && [el("br"), t("tokens.density", { n: number(data.characters / ordinary, 1) })]),
           el("div.pieces.scroll", { "data-key": `split-${index}`, tabIndex: 0, role: "group", "aria-label": split.name }, chips));
       })),
     ];
