@@ -7,7 +7,7 @@ from typing import Any
 
 from mirada import catalogue
 from mirada.checkpoints import Checkpoint
-from mirada.errors import InputError
+from mirada.errors import CheckpointError, InputError
 from mirada.inputs import languages
 from mirada.runtime.placement import Placement
 from mirada.tasks.abilities import ABILITIES, require
@@ -15,6 +15,7 @@ from mirada.tasks.loaded import Loaded
 
 # Does a task with one model, on some inputs, whose language may be known.
 Work = Callable[[Loaded, list[Any], str | None], Any]
+OTHERS = languages.NAMES.keys() - {"en"}
 
 
 class Named:
@@ -66,8 +67,10 @@ class Defaults:
         )
         spoken = [language] * len(inputs) if language or pictures else _detected(task, inputs)
         results: list[Any] = [None] * len(inputs)
-        for language in dict.fromkeys(spoken):
-            model = self._load(catalogue.default_model(task, language, target, pictures))
+        # All are named first, so that a language with no default is refused before any work is done.
+        names = {each: catalogue.default_model(task, each, target, pictures) for each in spoken}
+        for language, name in names.items():
+            model = self._load(name, language, detected=not (source or self._language))
             places = [place for place, each in enumerate(spoken) if each == language]
             done = work(model, [inputs[place] for place in places], language)
             if len(places) == len(inputs):
@@ -83,11 +86,17 @@ class Defaults:
     def __str__(self) -> str:
         return f"default for {self._task}"
 
-    def _load(self, name: str) -> Loaded:
+    def _load(self, name: str, language: str | None = None, detected: bool = False) -> Loaded:
+        """A stray row can bring in another language's model, so the user is told why it is wanted."""
+        why = f" for text that seems to be in {languages.name(language or '')}" * (detected and language in OTHERS)
         with self._lock:
             if name not in self._models:
-                print(f"Using {name}.", file=sys.stderr)
-                self._models[name] = Loaded(Checkpoint(name), self._placement)
+                print(f"Using {name}{why}.", file=sys.stderr)
+                try:
+                    self._models[name] = Loaded(Checkpoint(name), self._placement)
+                except CheckpointError as error:
+                    advice = "name another model" + ", or set the language if that is wrong" * bool(why)
+                    raise CheckpointError(f"{error}. It is the default{why}; {advice}") from None
             self._latest = self._models[name]
             return self._latest
 
