@@ -36,7 +36,7 @@ def padded(rows, filler):
 @pytest.mark.parametrize(
     ("task", "start"),
     [
-        *(("chat", start) for start in ("gpt2", "qwen3", "qwen2", "llama-yarn", "falcon-alibi")),
+        *(("chat", start) for start in ("gpt2", "qwen3", "qwen2", "phi3", "llama-yarn", "falcon-alibi")),
         *(("translate", start) for start in ("flan-t5", "bart")),
         ("mlm", "esm-words"),
         ("mlm", "roberta-words"),

@@ -2,9 +2,12 @@
 
 import math
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
+from mirada import nn
+from mirada.tasks.loaded import Loaded
 from mirada.training.initial import Role
 from mirada.training.objectives.base import Objective
 from mirada.training.optimiser import Rule
@@ -12,7 +15,8 @@ from mirada.training.optimiser import Rule
 TUNING_TOKENS, TUNING_BATCHES = 512, (4, 32)  # in a step of fine-tuning
 TUNING_STEPS, NEW_STEPS, MOST_EPOCHS = 600, 2000, 20  # what a run aims for, if nothing says how long it is
 TUNING_RATE, TUNING_WIDTH = 6e-5, 768  # wider models want less
-FAMILY_PACE = {"t5": 3.0, "mt5": 3.0, "dinov2": 0.15, "llama": 0.5, "mistral": 0.5, "qwen2": 0.5, "qwen3": 0.5}
+FAMILY_PACE = {"t5": 3.0, "mt5": 3.0, "dinov2": 0.15}
+GATED_DECODER_PACE = 0.5  # LLaMA and its relatives
 LORA_PACE, NEW_HEAD_RATE = 8.0, 1e-3
 NEW_WIDTH, ADAMW_RATE = 64, 0.2  # rates fall with the root of the width; AdamW's is a share of each parameter's size
 
@@ -38,7 +42,7 @@ class Plan:
         if self._new:
             usual = objective.muon_rate * (NEW_WIDTH / width) ** 0.5 if self._muon else 0.3 / width
         else:
-            usual = TUNING_RATE * TUNING_WIDTH / width * FAMILY_PACE.get(objective.model.model_type, 1)
+            usual = TUNING_RATE * TUNING_WIDTH / width * _pace(objective.model)
             usual *= (LORA_PACE if objective.settings.lora_rank else 1) * (width**0.5 / 5 if self._muon else 1)
         self.rate = recipe.learning_rate or usual
         self._haste, self._width = self.rate / usual, width
@@ -94,3 +98,10 @@ class Plan:
 @lru_cache(maxsize=1)
 def _order(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def _pace(model: Loaded) -> float:
+    network: Any = model.network
+    if isinstance(model.network, nn.LanguageModel) and network.decoder.blocks[0].feed_forward.gate is not None:
+        return GATED_DECODER_PACE
+    return FAMILY_PACE.get(model.model_type, 1)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mirada import nn
 from mirada.checkpoints import Checkpoint
 from mirada.errors import InputError
 from mirada.evaluation.scoring import Progress
@@ -25,7 +26,7 @@ from mirada.training.settings import Settings
 CLASS_NAMES = {"bert": "Bert", "distilbert": "DistilBert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
 CLASS_NAMES |= {"esm": "Esm", "bart": "Bart", "vit": "ViT", "dinov2": "Dinov2"}
 TEXT_ENCODERS, PICTURE_ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta", "esm"), ("vit", "dinov2")
-DECODERS = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "falcon", "RefinedWeb", "RefinedWebModel")
+DECODERS: tuple[str, ...] = ()  # any family whose network is a decoder alone, so that a new one needs no entry here
 
 
 @dataclass
@@ -168,9 +169,10 @@ class Objective(ABC):
 
     def _opened(self, name: str) -> Checkpoint:
         checkpoint = Checkpoint(name)
-        if (family := checkpoint.config.get("model_type")) not in self.tunable:
-            fitting = ", ".join(self.tunable)
-            raise InputError(f"{name} is a {family} model; for {self.settings.task} on this data, use one of {fitting}")
+        family = checkpoint.config.get("model_type")
+        if not (family in self.tunable if self.tunable else isinstance(checkpoint.network, nn.LanguageModel)):
+            fitting = f"one of {', '.join(self.tunable)}" if self.tunable else "a decoder, such as gpt2 or llama"
+            raise InputError(f"{name} is a {family} model; for {self.settings.task} on this data, use {fitting}")
         if changes := self.head_settings(checkpoint.config.values):
             checkpoint.change_head(changes)
         return checkpoint
