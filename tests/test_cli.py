@@ -301,6 +301,6 @@ def test_ctrl_c_ends_quietly_and_keeps_the_finished_rows(busy, tmp_path):
             process.wait(0.05)
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 130
-    (message,) = process.stderr.read().splitlines()
+    message, advice = process.stderr.read().splitlines()
     kept = rows(tmp_path / "out.partial.csv")
-    assert f"({len(kept):,})" in message and all(row["score"] for row in kept)
+    assert f"({len(kept):,})" in message and all(row["score"] for row in kept) and "--resume" in advice

@@ -76,6 +76,7 @@ class InputFlags:
     sheet: Annotated[str | None, flag(help="The sheet of a workbook.")] = None
     no_header: Annotated[bool, flag("--no-header", help="The table's first row is data.")] = False
     whole: Annotated[bool | None, flag("--whole/--lines", help="Plain text is one input, or one for each line.")] = None
+    resume: Annotated[bool, flag("--resume", help="Go on from the rows that an interrupted run to --out kept.")] = False
 
 
 @dataclass

@@ -13,6 +13,7 @@ import typer
 
 from mirada.cli.flags import InputFlags, OutputFlags
 from mirada.cli.output import opened, show_json
+from mirada.cli.resuming import earlier_rows
 from mirada.cli.terminal import complain, show, tell
 from mirada.errors import InputError
 from mirada.tables import Column, Row, Table, read_table, write_table
@@ -45,13 +46,15 @@ def run_task(task: Task, given: Sequence[str] | None, inputs: InputFlags, output
         raise InputError(f"--json can't go into {output.out}; leave it out, or name a .jsonl file")
     if given is not None and inputs.input is not None:
         raise InputError("Give the input as an argument or with --input, not both")
+    if inputs.resume and output.out is None:
+        raise InputError("--resume needs the --out of the run that was interrupted")
     if given is not None:
         note_forgotten_input(given)
         return _run_one(task, tuple(given), output)
     with open_input(task.wanted, inputs, task.whole) as table:
         if table.whole:
             return _run_one(task, next((row.inputs for row in table), ("",)), output)
-        failed = _run_rows(task, table, output)
+        failed = _run_rows(task, table, output, inputs.resume)
     if failed:
         complain(f"{failed:,} of the rows failed, and have empty results")
         raise typer.Exit(1)
@@ -105,7 +108,7 @@ def _run_one(task: Task, given: tuple[str, ...], output: OutputFlags) -> None:
             show(text + "\n", out)
 
 
-def _run_rows(task: Task, table: Table, output: OutputFlags) -> int:
+def _run_rows(task: Task, table: Table, output: OutputFlags, resume: bool) -> int:
     """Returns how many rows failed."""
     format, failed = "jsonl" if output.json and output_format(output.out, None, "text") == "text" else None, 0
     if task.rearrange and table.format == "text" and not (output.json or output.out):
@@ -114,24 +117,35 @@ def _run_rows(task: Task, table: Table, output: OutputFlags) -> int:
         task.columns[:1] if task.brief and output_format(output.out, format, table.format) == "text" else task.columns
     )
 
-    def results(compute: Callable[[list[Any]], Any], after_batch: Callable[[int], None]) -> Iterator[tuple[Row, Any]]:
+    def results(rows: list[Row]) -> Iterator[tuple[Row, Any]]:
         nonlocal failed
-        for rows in _batches(table, task.first_batch):
-            found = iter(_attempt(compute, [row.inputs for row in rows if _has_input(row)]))
-            for row in rows:
-                result = next(found) if _has_input(row) else None
-                if problem := row.problem or (str(result) if isinstance(result, InputError) else None):
-                    complain(f"Line {row.line}: {problem}")
-                    failed, result = failed + 1, None
-                yield row, result
-            writer.flush()
-            after_batch(len(rows))
+        found = iter(_attempt(compute, [row.inputs for row in rows if _has_input(row)]))
+        for row in rows:
+            result = next(found) if _has_input(row) else None
+            if problem := row.problem or (str(result) if isinstance(result, InputError) else None):
+                complain(f"Line {row.line}: {problem}")
+                failed, result = failed + 1, None
+            yield row, result
 
-    with write_table(output.out, like=table, added=added, format=format, overwrite=output.overwrite) as writer:
+    def remaining() -> Iterator[tuple[Row, Any]]:
+        for rows in _batches(table, task.first_batch):
+            yield from results(rows)
+            writer.flush()
+            advance(len(rows))
+
+    def cells(result: Any) -> dict[str, Any]:
+        return {} if result is None else dict(zip(task.columns, task.cells(result), strict=True))
+
+    with (
+        earlier_rows(None if task.rearrange else output.out, resume, table, added) as earlier,
+        write_table(output.out, like=table, added=added, format=format, overwrite=output.overwrite) as writer,
+    ):
         compute = task.prepare(table)
-        with progress_bar(table, output) as advance:
-            for row, result in (task.rearrange or iter)(results(compute, advance)):
-                writer.write(row, {} if result is None else dict(zip(task.columns, task.cells(result), strict=True)))
+        for row, kept in earlier:
+            writer.write(row, kept or cells(next(results([row]))[1]))
+        with progress_bar(table, output, writer.rows) as advance:
+            for row, result in (task.rearrange or iter)(remaining()):
+                writer.write(row, cells(result))
     return failed
 
 
@@ -168,7 +182,7 @@ def _batches(table: Table, size: int) -> Iterator[list[Row]]:
 
 
 @contextmanager
-def progress_bar(table: Table, output: OutputFlags) -> Iterator[Callable[[int], None]]:
+def progress_bar(table: Table, output: OutputFlags, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Shown on a terminal, unless the results themselves are going there."""
     if not sys.stderr.isatty() or (output.out is None and sys.stdout.isatty()):
         yield lambda _: None
@@ -183,5 +197,5 @@ def progress_bar(table: Table, output: OutputFlags) -> Iterator[Callable[[int], 
     with progress.Progress(
         *columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False
     ) as bar:
-        line = bar.add_task("", total=None if table.progress() is None else 1, rows=0)
+        line = bar.add_task("", total=None if table.progress() is None else 1, rows=done)
         yield lambda rows: bar.update(line, completed=table.progress(), rows=bar.tasks[0].fields["rows"] + rows)

@@ -1,5 +1,6 @@
 """What every labelled file is read into."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,20 @@ class Span(NamedTuple):
     start: int
     end: int
     label: str
+
+
+class Sentence(list[str]):
+    """Words, with the text that they were cut from and where each starts in it."""
+
+    text: str
+    starts: list[int]
+
+
+def as_written(words: list[str]) -> tuple[str, list[int]]:
+    """The text that the model reads, and where each word starts. Bare words get a space between them."""
+    if isinstance(words, Sentence):
+        return words.text, words.starts
+    return " ".join(words), [0, *itertools.accumulate(len(word) + 1 for word in words[:-1])]
 
 
 class Quote(str):

@@ -48,7 +48,7 @@ def read_labelled(task: str, path: Path, layout: Layout) -> Iterator[Example]:
     """The gold value is the cell as the file has it."""
     choices: tuple[str | None, ...] = (layout.column, layout.second_column, layout.label_column)
     roles = list(ROLES[task])
-    first_row = _first_row(path, layout)
+    first_row = first_cells(path, layout)
     header = layout.header and not (task in ("classify", "similarity") and _is_data(first_row))
     if task == "translate" and header and not any(choices) and (guess := _parallel_columns(path, layout, first_row)):
         choices, header = guess
@@ -63,15 +63,30 @@ def read_labelled(task: str, path: Path, layout: Layout) -> Iterator[Example]:
         elif chosen:
             raise InputError(f"{flag} means nothing for {task}")
 
-    with _opened(path, layout, wanted, header) as table:
+    with opened(path, layout, wanted, header) as table:
         columns = list(table.input_columns)
         if len(set(columns)) < len(columns):
             raise InputError(f"{path}: one column can't have two roles; set {' and '.join(c.flag for c in wanted)}")
         if optional_pair and find_name(columns[0], FIRST):
             columns[1:1] = [found for name in SECOND if (found := find_name(name, table.columns))][:1]
+        note_namesake(path, layout, table)
+        empty: list[int] = []  # a command's output keeps the rows that have no text, and gives them no label
         for row in table:
-            if row.problem or not all(map(is_blank, row.cells.values())):
+            if not row.problem and all(map(is_blank, row.cells.values())):
+                continue
+            if not row.problem and task == "classify" and all(is_blank(row.cells.get(name)) for name in columns):
+                empty.append(row.line)
+            else:
                 yield _example(path, row, columns, has_gold=roles[2] is not None)
+        if empty:
+            tell(f"{path}: rows with no text and no label are left out ({len(empty):,}; the first is line {empty[0]}).")
+
+
+def note_namesake(path: Path, layout: Layout, table: Table) -> None:
+    """Labelling a labelled file again adds label_2, and the corrections may be in either column."""
+    column = table.input_columns[-1]
+    if layout.label_column is None and len(table.input_columns) > 1 and f"{column}_2" in table.columns:
+        tell(f"{path}: the column {column!r} is read, not {column + '_2'!r}; --label-column chooses.")
 
 
 def _example(path: Path, row: Row, columns: list[str], has_gold: bool) -> Example:
@@ -84,15 +99,15 @@ def _example(path: Path, row: Row, columns: list[str], has_gold: bool) -> Exampl
     return Example(place, texts if len(texts) > 1 else texts[0], row.cells[columns[-1]] if has_gold else None)
 
 
-def _opened(path: Path, layout: Layout, wanted: Sequence[Column], header: bool) -> AbstractContextManager[Table]:
+def opened(path: Path, layout: Layout, wanted: Sequence[Column], header: bool) -> AbstractContextManager[Table]:
     options: dict[str, Any] = {"format": layout.format, "encoding": layout.encoding, "sheet": layout.sheet}
     return read_table(path, wanted=wanted, header=header, **options)
 
 
-def _first_row(path: Path, layout: Layout) -> list[Any]:
+def first_cells(path: Path, layout: Layout) -> list[Any]:
     if input_format(path, layout.format) not in ("csv", "tsv", "xlsx") or not path.is_file():
         return []  # it has no header, or can be read only once
-    with _opened(path, layout, [], header=False) as table:
+    with opened(path, layout, [], header=False) as table:
         rows = ([cell for cell in row.cells.values() if not is_blank(cell)] for row in table)
         return next(filter(None, rows), [])
 
@@ -102,7 +117,7 @@ def language_columns(path: Path, layout: Layout) -> list[str]:
     names = tuple(name.lower() for name in (*NAMES, *NAMES.values(), *OTHER_NAMES))
     if layout.column or layout.label_column or not layout.header or not path.is_file():
         return []
-    with suppress(InputError), _opened(path, layout, [Column("language", None, names)] * 2, header=True) as table:
+    with suppress(InputError), opened(path, layout, [Column("language", None, names)] * 2, header=True) as table:
         found = [column for column in table.columns if column.strip().lower() in names]
         return found if len(found) == 2 else []
     return []

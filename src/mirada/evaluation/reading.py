@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from mirada.errors import InputError
-from mirada.evaluation.conll import read_conll
+from mirada.evaluation.entity_tables import read_entities
 from mirada.evaluation.examples import Example, Layout
 from mirada.evaluation.labelled_tables import read_labelled
 from mirada.evaluation.masks import read_masks
@@ -119,7 +119,7 @@ def _lines(path: Path, layout: Layout, strip: bool = True) -> list[str]:
 
 READERS: dict[str, Callable[[Path, Layout], Iterator[Example]]] = {
     "classify": _classes,
-    "entities": read_conll,
+    "entities": read_entities,
     "answer": _questions,
     "similarity": _scored_pairs,
     "translate": partial(_rewritings, "translate"),

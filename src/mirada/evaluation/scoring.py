@@ -1,6 +1,5 @@
 """Running a model over examples, and scoring what it gives."""
 
-import itertools
 import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mirada import catalogue
 from mirada.errors import InputError
 from mirada.evaluation import metrics
-from mirada.evaluation.examples import Example, Layout, Span
+from mirada.evaluation.examples import Example, Layout, Span, as_written
 from mirada.evaluation.labels import gold_classes, gold_entities
 from mirada.evaluation.reading import read_examples
 from mirada.inputs import languages
@@ -116,7 +115,7 @@ def _classify(run: _Run) -> dict[str, Any]:
 
 def _entities(run: _Run) -> dict[str, Any]:
     def spans(sentences: list[list[str]]) -> list[list[Span]]:
-        found = run.model.entities([" ".join(words) for words in sentences], **run.options)
+        found = run.model.entities([as_written(words)[0] for words in sentences], **run.options)
         return [_word_spans(words, entities) for words, entities in zip(sentences, found, strict=True)]
 
     return metrics.entity_f1(gold_entities(run.examples, run.labels(spans), run.rename), run.predict(spans))
@@ -124,7 +123,7 @@ def _entities(run: _Run) -> dict[str, Any]:
 
 def _word_spans(words: list[str], entities: list[Any]) -> list[Span]:
     """An entity takes in every word that it touches, since the file's words may be coarser than the model's."""
-    starts = [0, *itertools.accumulate(len(word) + 1 for word in words[:-1])]
+    _, starts = as_written(words)
     return [Span(bisect_right(starts, each.start) - 1, bisect_left(starts, each.end), each.label) for each in entities]
 
 

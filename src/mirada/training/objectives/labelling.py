@@ -16,6 +16,7 @@ from mirada import catalogue
 from mirada.checkpoints.families.vit import SEGMENTER, SEGMENTER_FORMAT
 from mirada.errors import InputError
 from mirada.evaluation import Example
+from mirada.evaluation.examples import as_written
 from mirada.evaluation.labels import gold_classes
 from mirada.evaluation.masks import IGNORED
 from mirada.inputs.images import DEFAULTS
@@ -133,8 +134,8 @@ class Entities(Labelling):
 
     def encode(self, example: Example) -> list[Sample]:
         """Words are cut as `entities` will cut them, and each is tagged at its first token."""
-        tokenizer, text = self.model.tokenizer, " ".join(example.input)
-        pieces, starts = tokenizer.split(text), [0, *itertools.accumulate(len(word) + 1 for word in example.input)]
+        tokenizer, (text, starts) = self.model.tokenizer, as_written(example.input)
+        pieces = tokenizer.split(text)
         spans = {at: span for span in example.gold for at in range(span.start, span.end)}
         tags, previous = np.full(len(pieces.ids), -1), None
         for word in words_of(text, pieces):
