@@ -11,6 +11,8 @@ from mirada.tables.cells import as_input
 from mirada.tables.rows import tell
 from mirada.tables.source import open_source
 
+DEEPEST_ANSWER = 8  # lists and objects around it
+
 
 def squad_document(path: Path, encoding: str | None) -> dict[str, Any] | None:
     """None if the file holds rows instead: an array, or an object on each line."""
@@ -48,17 +50,19 @@ def read_squad(path: Path, document: dict[str, Any]) -> Iterator[Example]:
         tell(f"{path}: questions with no answer are left out ({unanswerable:,}).")
 
 
-def answers_in(cell: Any) -> list[str]:
+def answers_in(cell: Any, depth: int = 0) -> list[str]:
     """A table's cell holds one answer, a list of them, or {"text": [...]} as the Hub's datasets do."""
+    if depth > DEEPEST_ANSWER:
+        return []
     if isinstance(cell, str) and cell.lstrip().startswith(('["', '[{"', '{"', "[]")):
         try:
             cell = json.loads(cell)
         except (ValueError, RecursionError):
             return [as_input(cell)]
     if isinstance(cell, dict):
-        return [_quote(text, cell, number) for number, text in enumerate(answers_in(cell.get("text")))]
+        return [_quote(text, cell, number) for number, text in enumerate(answers_in(cell.get("text"), depth + 1))]
     if isinstance(cell, list):
-        return [answer for each in cell for answer in answers_in(each)]
+        return [answer for each in cell for answer in answers_in(each, depth + 1)]
     return [text] if (text := as_input(cell)) else []
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 _NUMBER = re.compile(r"[+-]?(\d+([., \u00a0\u202f]\d+)*|[.,]\d+)([eE][+-]?\d+)?( ?[%€])?")
 _FORMULA_START = re.compile(r"'*[=+\-@\t\r]")  # apostrophes too, so that guarding can be undone exactly
+_RUN_OF_MARKS = re.compile(r"([^\w\s]{256})")  # normalising sorts a run of accents in n² time, so long runs are cut
 
 
 class Unusable(str):
@@ -52,8 +53,9 @@ def as_json(value: Any) -> str:
 
 def as_input(value: Any, *, strip: bool = True) -> str:
     """The same text whichever system saved it: tokenizers tell apart the forms of accents, spaces and line ends."""
-    text = unicodedata.normalize("NFC", as_text(value)).replace("\r\n", "\n").replace("\r", "\n")
-    text = text.replace("\u00a0", " ").replace("\u202f", " ")
+    parts = _RUN_OF_MARKS.split(text) if len(text := as_text(value)) > 4096 else [text]
+    text = "".join([unicodedata.normalize("NFC", part) for part in parts])
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\u00a0", " ").replace("\u202f", " ")
     return text.strip() if strip or text.isspace() else text
 
 

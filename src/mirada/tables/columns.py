@@ -1,5 +1,6 @@
 """Naming columns, and finding the ones that a command wants."""
 
+import itertools
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,10 +9,13 @@ from mirada.errors import InputError
 from mirada.tables.rows import Column
 
 MAX_COLUMNS = 16_384  # as in Excel
+LONGEST_FOLDED = 1000  # characters; a longer cell is no name, and is slow to fold
 
 
 def fold(name: str) -> str:
     """Without case, accents or spare spaces."""
+    if len(name) > LONGEST_FOLDED:
+        return name
     letters = unicodedata.normalize("NFKD", name.casefold())
     return " ".join("".join(letter for letter in letters if not unicodedata.combining(letter)).split())
 
@@ -43,7 +47,7 @@ def find_name_or_number(asked: str, names: Sequence[str]) -> str | None:
 
 def count_named(wanted: Sequence[Column], cells: Iterable[Any]) -> int:
     """How many of the wanted columns these cells name. A column's number is no evidence: data holds numbers too."""
-    cells = list(cells)
+    cells = list(itertools.islice(cells, MAX_COLUMNS))
     names = {fold(str(cell)) for cell in cells if cell is not None}
     names -= {str(number) for number in range(len(cells) + 1)}
     return sum(

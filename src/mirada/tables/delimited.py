@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from mirada.errors import InputError
 from mirada.tables.cells import unguard
-from mirada.tables.columns import count_named
+from mirada.tables.columns import MAX_COLUMNS, count_named
 from mirada.tables.grid import Record, grid_table, named_header
 from mirada.tables.rows import Column, Dialect, Table
 from mirada.tables.source import MAX_CHARACTERS, Line, Peeked, Source
@@ -70,7 +70,7 @@ def _sniff(sample: list[str], options: str, format: str, wanted: Sequence[Column
     usual = "\t" if format == "tsv" else ","
 
     def judge(delimiter: str) -> tuple[tuple, str, list[str]]:
-        records = [Record(line, cells) for line, cells in enumerate(_split(sample, delimiter))]
+        records = [Record(line, cells[:MAX_COLUMNS]) for line, cells in enumerate(_split(sample, delimiter))]
         filled = [record for record in records if record.filled] or [_ONE_COLUMN]
         top = named_header(records, wanted)
         named = count_named(wanted, top.cells) if top else 0

@@ -138,10 +138,15 @@ class _Workbook:
             if value is None and cell["data_type"] != "str" and (formula := element.find(f"{_MAIN}f")) is not None:
                 value = Unusable(f"={formula.text or ''}")
             elif isinstance(value, str):
-                value = Unusable(value) if cell["data_type"] == "e" else unescape(value)
+                value = Unusable(value) if cell["data_type"] == "e" else _unescaped(value)
             if value is not None:
                 values[cell["column"]] = value
         return [values.get(column) for column in range(1, max(values, default=0) + 1)]
+
+
+def _unescaped(text: str) -> str:
+    """Escapes are UTF-16, so an emoji takes two."""
+    return unescape(text).encode("utf-16", "surrogatepass").decode("utf-16", "replace") if "_x" in text else text
 
 
 def _elements(part: IO[bytes], tag: str) -> Iterator[Element]:
