@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,9 @@ from pathlib import Path
 import psutil
 
 from mirada.errors import ResourceError
+
+if sys.platform == "linux":
+    import resource
 
 CGROUP = Path("/sys/fs/cgroup")
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
@@ -28,8 +32,10 @@ def usable_cores() -> int:
 
 
 def free_memory() -> int:
-    """Bytes that can be allocated without swapping, within a container's limit."""
+    """Bytes that can be allocated without swapping, within a container's limit and that of `ulimit -v`."""
     free = psutil.virtual_memory().available
+    if sys.platform == "linux" and (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        free = min(free, max(0, cap - psutil.Process().memory_info().vms))
     limit, usage = _cgroup("memory.max"), _cgroup("memory.stat")
     if limit and limit[0] != "max" and "anon" in usage:
         free = min(free, int(limit[0]) - int(usage[usage.index("anon") + 1]))
@@ -60,6 +66,8 @@ def reusing_memory() -> Iterator[None]:
 
 
 def size(count: int) -> str:
+    if count >= 1e18:
+        return "over a billion GB"
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"
 
 

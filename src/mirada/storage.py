@@ -1,6 +1,8 @@
-"""Reading JSON, and writing files so that a failure never leaves half of one."""
+"""Checking paths, reading JSON, and writing files so that a failure never leaves half of one."""
 
+import errno
 import json
+import os
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -9,6 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from mirada.errors import CheckpointError, InputError, first_line
+
+
+def as_path(value: Any) -> Path:
+    """A user's path, with ~ expanded. Asking what is there can then no longer fail, and nothing need be there."""
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"Expected a path, not {ascii(value)[:60]}")
+    path = Path(os.path.expanduser(value))  # noqa: PTH111 (it leaves a name such as ~draft.csv as it is)
+    try:
+        path.stat()
+    except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) not in (errno.ENOENT, errno.ENOTDIR):
+            raise InputError(f"Can't use the path {str(path)[:200]!r}: {first_line(error)}") from None
+    return path
 
 
 def parse_settings(data: bytes, name: str) -> dict[str, Any]:
@@ -32,8 +47,8 @@ def check_target(path: Path, overwrite: bool) -> None:
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """A free name beside `path` to write under. Whatever is still there at the end is removed."""
-    path = path.resolve()
-    temporary = path.parent / f".{path.stem}.{secrets.token_hex(4)}.partial{path.suffix}"
+    path = as_path(path).resolve()
+    temporary = path.parent / f".{path.stem[:40]}.{secrets.token_hex(4)}.partial{path.suffix[:16]}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield temporary

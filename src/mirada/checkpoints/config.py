@@ -1,6 +1,5 @@
 """config.json, read so that a wrong value is refused by name."""
 
-import math
 from collections.abc import Collection
 from typing import Any
 
@@ -11,6 +10,7 @@ from mirada.checkpoints.tensors import TensorFiles
 from mirada.errors import CheckpointError
 
 MAX_SIZE, MAX_LAYERS = 2**24, 1024
+SMALLEST, LARGEST = 1e-30, 1e30  # of the numbers that float32 can still work with
 
 ACTIVATIONS = {
     "relu": "relu",
@@ -65,9 +65,21 @@ class Config:
 
     def number(self, key: str, default: float | None = None, *, positive: bool = False) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 <= value < math.inf or (positive and value == 0):
-            raise self.wrong(key, "a number above 0" if positive else "a number, 0 or more")
+        if type(value) not in (int, float) or not SMALLEST * positive <= value <= LARGEST:
+            raise self.wrong(key, f"a number from {SMALLEST * positive:g} to {LARGEST:g}")
         return float(value)
+
+    def share(self, key: str, default: float) -> float:
+        if (value := self.number(key, default)) > 1:
+            raise self.wrong(key, "a number from 0 to 1")
+        return value
+
+    def width(self, key: str) -> int:
+        """For a table that is computed before the tensors are checked: some stored tensor must be this wide."""
+        value, shapes = self.size(key, most=2**14), self.tensors.shapes.values() if self.tensors else ()
+        if shapes and not any(value in shape for shape in shapes):
+            raise self.wrong(key, "the width of the stored tensors")
+        return value
 
     def flag(self, key: str, default: bool) -> bool:
         if (value := self.get(key, default)) not in (True, False):

@@ -9,6 +9,7 @@ from pathlib import Path
 from mirada.checkpoints.tensors import WEIGHT_NAMES, missing_weights, weight_files
 from mirada.errors import CheckpointError, MiradaError, first_line
 from mirada.machine import require_memory
+from mirada.storage import as_path
 
 TOKENIZER_FILES = ["tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "*.model", "*.spm"]
 SIDE_FILES = [
@@ -41,7 +42,7 @@ def tokenizer_files(name: str | os.PathLike[str]) -> dict[str, bytes]:
 
 
 def _folder(name: str | os.PathLike[str], revision: str | None, from_hub: Callable[[], Path]) -> Path:
-    path = Path(name).expanduser()
+    path = as_path(name)
     if path.is_dir():
         return path
     if path.is_file():

@@ -39,9 +39,13 @@ def weight_files(folder: Path) -> list[Path]:
     if found is None or found.suffix != ".json":
         return [found] if found else []
     places = parse_settings(found.read_bytes(), found.name).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(v, str) and Path(v).name == v for v in places.values()):
+    if not isinstance(places, dict) or not all(map(_is_file_name, places.values())):
         raise CheckpointError(f"{found.name} is damaged: its weight_map must name files in the same folder")
     return [folder / name for name in sorted(set(places.values()))]
+
+
+def _is_file_name(name: object) -> bool:
+    return isinstance(name, str) and Path(name).name == name and name.isprintable() and len(name.encode()) < 256
 
 
 def missing_weights(name: str, files: list[str], advice: str = "") -> CheckpointError:
@@ -84,7 +88,7 @@ class TensorFiles:
             tensors = self._unpickle(file)
             tensor = (tensors if name in tensors else self._unpickle(file, again=True)).pop(name)
             self._mapped += tensor.nbytes
-            return tensor.detach()
+            return tensor.detach().resolve_neg()
 
     def _describe(self, file: Path) -> Iterator[tuple[str, tuple[int, ...], torch.dtype | str]]:
         if file.suffix == ".safetensors":
@@ -94,7 +98,9 @@ class TensorFiles:
                     yield name, tuple(part.get_shape()), DTYPES.get(part.get_dtype(), part.get_dtype())
         else:
             for name, tensor in self._unpickle(file).items():
-                yield name, tuple(tensor.shape), tensor.dtype if tensor.dtype in DTYPES.values() else str(tensor.dtype)
+                kind = tensor.dtype if tensor.dtype in DTYPES.values() else str(tensor.dtype)
+                dense = tensor.is_cpu and tensor.layout == torch.strided  # only then can the kernels read its memory
+                yield str(name), tuple(tensor.shape), kind if dense else "a sparse tensor, or one without values"
 
     def _unpickle(self, file: Path, again: bool = False) -> dict[str, Tensor]:
         if again or file not in self._pickled:

@@ -13,6 +13,7 @@ from mirada.evaluation.examples import Example, Layout
 from mirada.evaluation.labelled_tables import read_labelled
 from mirada.evaluation.masks import read_masks
 from mirada.evaluation.squad import answers_in, read_squad, squad_document
+from mirada.storage import as_path
 from mirada.tables import Column, read_table
 from mirada.tables.cells import as_input
 from mirada.tables.formats import input_format
@@ -22,7 +23,7 @@ def read_examples(
     task: str, path: str | os.PathLike[str], layout: Layout | None = None, limit: int | None = None
 ) -> list[Example]:
     """The first `limit` examples. The first fault among them raises an `InputError` that says where it is."""
-    path, layout = Path(path).expanduser(), layout or Layout()
+    path, layout = as_path(path), layout or Layout()
     if task not in READERS:
         raise InputError(f"Can't evaluate {task!r}; choose from {', '.join(READERS)}")
     if limit is not None and (not isinstance(limit, int) or limit < 1):
@@ -97,7 +98,7 @@ def _rewritings(task: str, path: Path, layout: Layout) -> Iterator[Example]:
         return
     if input_format(path, layout.format) != "text":
         raise InputError(f"--reference goes with plain text; for the table {path}, use --label-column")
-    other = Path(layout.reference).expanduser()
+    other = as_path(layout.reference)
     sources, references = _lines(path, layout), _lines(other, layout)
     if len(sources) != len(references):
         raise InputError(f"{path} has {len(sources):,} lines, but {other} has {len(references):,}; they must match")

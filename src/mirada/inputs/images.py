@@ -104,10 +104,12 @@ class Preprocessor:
                 (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize", True) else (0, 1)
             )
             # A channel has only 256 values, so they are scaled once.
-            self._values = np.broadcast_to((np.arange(256)[:, None] * scale - mean) / std, (256, 3)).T.astype(
-                np.float32
-            )
-        except (KeyError, TypeError, ValueError) as error:
+            with np.errstate(all="ignore"):
+                values = (np.arange(256)[:, None] * scale - mean) / std
+                self._values = np.broadcast_to(values, (256, 3)).T.astype(np.float32)
+            if not np.isfinite(self._values).all():
+                raise ValueError("rescale_factor, image_mean and image_std must give finite pixels")
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise CheckpointError(f"preprocessor_config.json has a setting that Mirada can't use: {error}") from None
 
     def __call__(self, image: Image.Image) -> np.ndarray:

@@ -181,7 +181,7 @@ def _checked_ids(ids: Any) -> list[int]:
         checked = [-1 if isinstance(token, bool) else operator.index(token) for token in listed]
         if not isinstance(ids, str | bytes) and min(checked, default=0) >= 0:
             return checked
-    except TypeError:
+    except (TypeError, RuntimeError):
         pass
     raise InputError(f"Expected a flat list of token ids, each a whole number from 0, not {_shown(ids)}")
 

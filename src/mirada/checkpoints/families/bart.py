@@ -55,14 +55,14 @@ def read_bart(config: Config) -> Design:
 @family("marian")
 def read_marian(config: Config) -> Design:
     config.only(normalize_embedding=False, static_position_embeddings=True)
-    width = config.size("d_model", most=2**14)
+    width = config.width("d_model")
     return _read(config, lambda context: {"positions": nn.SinusoidalPositions(context, width, sines_first=True)})
 
 
 def read_blocks(config: Config, side: str, *, causal: bool, activation: str = "gelu") -> list[nn.Block]:
     """The blocks of any family that kept BART's names for their settings."""
-    width, dropout = config.size("d_model"), config.number("dropout", 0.1)
-    heads, weight_dropout = config.size(f"{side}_attention_heads"), config.number("attention_dropout", 0.0)
+    width, dropout = config.size("d_model"), config.share("dropout", 0.1)
+    heads, weight_dropout = config.size(f"{side}_attention_heads"), config.share("attention_dropout", 0.0)
     attention = partial(nn.MultiHeadAttention, width, heads, dropout=dropout, weight_dropout=weight_dropout)
     hidden, activation = config.size(f"{side}_ffn_dim"), config.activation("activation_function", activation)
     return [
@@ -81,7 +81,7 @@ def _read(config: Config, embedding_parts: Callable[[int], dict[str, Any]]) -> D
     width, context = config.size("d_model"), config.size("max_position_embeddings", 1024, most=2**16)
     shared, vocabulary = config.flag("share_encoder_decoder_embeddings", True), config.size("vocab_size")
     target_vocabulary = vocabulary if shared else config.size("decoder_vocab_size", vocabulary)
-    scale, dropout = width**0.5 if config.flag("scale_embedding", False) else 1.0, config.number("dropout", 0.1)
+    scale, dropout = width**0.5 if config.flag("scale_embedding", False) else 1.0, config.share("dropout", 0.1)
 
     def stack(side: str, size: int) -> nn.Stack:
         embedding = nn.TokenEmbedding(
@@ -94,7 +94,7 @@ def _read(config: Config, embedding_parts: Callable[[int], dict[str, Any]]) -> D
         decoder.embedding.tokens.weight = encoder.embedding.tokens.weight
     table = _table(shared, target_vocabulary)
     if architecture(config, "ForConditionalGeneration", "ForSequenceClassification") == "ForSequenceClassification":
-        pooler = nn.Linear(width, width, activation="tanh", dropout=config.number("classifier_dropout", 0.0))
+        pooler = nn.Linear(width, width, activation="tanh", dropout=config.share("classifier_dropout", 0.0))
         head = nn.Head(pooler, nn.Linear(width, len(config.labels())), pooling="last")
         start = config.size("decoder_start_token_id", 2, least=0, most=vocabulary - 1)
         return Design(nn.RereadingClassifier(encoder, decoder, head, start), table, "model.", context, context)

@@ -115,10 +115,10 @@ def read_distilbert(config: Config) -> Design:
         "num_attention_heads": config.size("n_heads", 12),
         "intermediate_size": config.size("hidden_dim", 3072),
         "hidden_act": config.get("activation"),
-        "hidden_dropout_prob": config.number("dropout", 0.1),
-        "attention_probs_dropout_prob": config.number("attention_dropout", 0.1),
+        "hidden_dropout_prob": config.share("dropout", 0.1),
+        "attention_probs_dropout_prob": config.share("attention_dropout", 0.1),
     }
-    positions, dropout = nn.LearnedPositions(context, width), config.number("dropout", 0.1)
+    positions, dropout = nn.LearnedPositions(context, width), config.share("dropout", 0.1)
     embedding = nn.TokenEmbedding(tokens, positions, norm=nn.LayerNorm(width, 1e-12), dropout=dropout)
     heads = read_heads(config, tokens, "vocab_projector.bias", activation, pooler="relu")
     table = DISTILBERT_TABLE | ({"classifier": "heads.sequence.1"} if "sequence" in heads else {})
@@ -144,13 +144,13 @@ def read_blocks(
     **attention_options: Any,
 ) -> list[nn.Block]:
     """The blocks of any family that kept BERT's names for their settings."""
-    width, dropout = config.size("hidden_size"), config.number("hidden_dropout_prob", 0.1)
+    width, dropout = config.size("hidden_size"), config.share("hidden_dropout_prob", 0.1)
     attention = partial(
         nn.MultiHeadAttention,
         width,
         config.size("num_attention_heads"),
         dropout=dropout,
-        weight_dropout=config.number("attention_probs_dropout_prob", 0.1),
+        weight_dropout=config.share("attention_probs_dropout_prob", 0.1),
         **attention_options,
     )
     feed_forward = feed_forward or partial(
@@ -173,7 +173,7 @@ def read_heads(
         return {kind: nn.Head(nn.Linear(width, width, activation=activation), norm, scores)}
     if kind in ("sequence", "next_sentence"):
         labels = len(config.labels()) if kind == "sequence" else 2
-        return {kind: _sequence_head(width, labels, pooler, config.number("classifier_dropout", 0.1))}
+        return {kind: _sequence_head(width, labels, pooler, config.share("classifier_dropout", 0.1))}
     return {kind: nn.Head(nn.Linear(width, len(config.labels()) if kind == "tokens" else 2))} if kind else {}
 
 
@@ -192,4 +192,4 @@ def _sequence_head(width: int, labels: int, activation: str, dropout: float) -> 
 def _embedding_parts(config: Config) -> dict[str, Any]:
     config.only(position_embedding_type="absolute")
     types = nn.Embedding(config.size("type_vocab_size", 2), config.size("hidden_size"))
-    return {"types": types, "norm": read_norm(config)(), "dropout": config.number("hidden_dropout_prob", 0.1)}
+    return {"types": types, "norm": read_norm(config)(), "dropout": config.share("hidden_dropout_prob", 0.1)}

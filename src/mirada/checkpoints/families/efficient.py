@@ -57,7 +57,7 @@ def with_attention(design: Design, config: Config) -> Design:
     _refuse_others(pattern)
     for stack in (module for module in design.network.modules() if isinstance(module, nn.Stack) and module.score_bias):
         # T5 tells positions by a bias on the scores, and linear attention has none.
-        context, width = config.size("n_positions", most=2**16), config.size("d_model", most=2**14)
+        context, width = config.size("n_positions", most=2**16), config.width("d_model")
         stack.score_bias, stack.embedding.positions = None, nn.SinusoidalPositions(context, width)
         design = replace(design, source_context=context)
     nn.use_attention(design.network, linear=True)

@@ -53,12 +53,14 @@ def read(config: Config) -> Design:
     twin_norms = grouped and config.size("num_ln_in_parallel_attn", 2, most=2) == 2
     rotary, score_bias = None, None
     if config.flag("alibi", False):
+        heads = config.size("num_attention_heads", most=min(config.width("hidden_size"), 256))
+        context = config.size("max_position_embeddings", 2048, most=2**17)  # the bias is a table [head, position]
         score_bias = nn.LinearBias(heads, context, (width / heads) ** -0.5, rounding=torch.bfloat16)
     else:
         rotary, context = read_rotary(config, width // heads, context)
     norm = partial(nn.LayerNorm, width, config.number("layer_norm_epsilon", 1e-5))
     hidden, activation = config.size("ffn_hidden_size", 4 * width), config.activation("activation", "gelu")
-    dropout = config.number("hidden_dropout", 0.0)
+    dropout = config.share("hidden_dropout", 0.0)
 
     def block(_: int) -> nn.Block:
         attention = nn.MultiHeadAttention(
@@ -69,7 +71,7 @@ def read(config: Config) -> Design:
             rotary=rotary,
             bias=bias,
             dropout=dropout,
-            weight_dropout=config.number("attention_dropout", 0.0),
+            weight_dropout=config.share("attention_dropout", 0.0),
         )
         feed_forward = nn.FeedForward(width, hidden, activation, bias=bias, dropout=dropout)
         parallel = config.flag("parallel_attn", True)

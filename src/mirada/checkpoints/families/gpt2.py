@@ -29,7 +29,7 @@ def read(config: Config) -> Design:
     config.only(add_cross_attention=False)
     width, heads, context = config.size("n_embd", 768), config.size("n_head", 12), config.size("n_positions", 1024)
     norm = partial(nn.LayerNorm, width, config.number("layer_norm_epsilon", 1e-5))
-    dropout, activation = config.number("resid_pdrop", 0.1), config.activation("activation_function", "gelu_new")
+    dropout, activation = config.share("resid_pdrop", 0.1), config.activation("activation_function", "gelu_new")
     scale = (width / heads) ** -0.5 if config.flag("scale_attn_weights", True) else 1.0
 
     def block(number: int) -> nn.Block:
@@ -39,13 +39,13 @@ def read(config: Config) -> Design:
             causal=True,
             scale=scale / (number + 1) if config.flag("scale_attn_by_inverse_layer_idx", False) else scale,
             dropout=dropout,
-            weight_dropout=config.number("attn_pdrop", 0.1),
+            weight_dropout=config.share("attn_pdrop", 0.1),
         )
         feed_forward = nn.FeedForward(width, config.size("n_inner", 4 * width), activation, dropout=dropout)
         return nn.Block(attention, feed_forward, norm, norm_first=True)
 
     tokens, positions = nn.Embedding(config.size("vocab_size", 50257), width), nn.LearnedPositions(context, width)
-    embedding = nn.TokenEmbedding(tokens, positions, dropout=config.number("embd_pdrop", 0.1))
+    embedding = nn.TokenEmbedding(tokens, positions, dropout=config.share("embd_pdrop", 0.1))
     decoder = nn.Stack(embedding, map(block, range(config.layers("n_layer", 12))), norm())
     network = nn.LanguageModel(decoder, tied=config.flag("tie_word_embeddings", True))
     return Design(network, TABLE, "transformer.", context)

@@ -86,7 +86,7 @@ def read_decoder(config: Config, windows: list[Any], context: int, mlp_bias: boo
             kv_heads=config.size("num_key_value_heads", heads),
             head_size=head_size,
             rotary=rotary,
-            weight_dropout=config.number("attention_dropout", 0.0),
+            weight_dropout=config.share("attention_dropout", 0.0),
             **options,
         )
         feed_forward = nn.FeedForward(width, hidden, activation, gated=True, bias=mlp_bias)

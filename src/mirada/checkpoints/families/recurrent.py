@@ -18,7 +18,7 @@ def read(config: Config) -> Design:
         config.layers("num_hidden_layers"),
         cell=config.choice("cell", None, CELLS),
         attention=config.choice("attention", None, ATTENTIONS),
-        dropout=config.number("dropout", 0.1),
+        dropout=config.share("dropout", 0.1),
     )
     table: Table = {name: name for name, _ in network.named_parameters()}
     if config.tensors and (extra := config.tensors.shapes.keys() - table.keys()):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mirada import nn
-from mirada.checkpoints.config import Config
+from mirada.checkpoints.config import LARGEST, SMALLEST, Config
 
 # Each takes the settings, the plain frequencies and the context, and gives frequencies, magnitude and context.
 Stretched = tuple[Tensor, float, int]
@@ -72,7 +72,9 @@ def _yarn(rope: Config, frequencies: Tensor, context: int) -> Stretched:
 
 def _longrope(rope: Config, frequencies: Tensor, context: int) -> Stretched:
     original, divisors = rope.size(ORIGINAL, least=2), rope.listed("short_factor")
-    if len(divisors) != len(frequencies) or not all(type(x) in (int, float) and x > 0 for x in divisors):
+    if len(divisors) != len(frequencies) or not all(
+        type(x) in (int, float) and SMALLEST <= x <= LARGEST for x in divisors
+    ):
         raise rope.wrong("short_factor", f"a list of {len(frequencies)} numbers above 0")
     magnitude = math.sqrt(1 + math.log(max(rope.number("factor", context / original), 1), original))
     return frequencies / torch.tensor(divisors, device="cpu"), rope.number("attention_factor", magnitude), original

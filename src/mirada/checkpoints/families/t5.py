@@ -36,7 +36,7 @@ def _table(gated: bool) -> Table:
 def read(config: Config) -> Design:
     architecture(config, "ForConditionalGeneration")
     multilingual = config.get("model_type") == "mt5"
-    width, heads, dropout = config.size("d_model"), config.size("num_heads"), config.number("dropout_rate", 0.1)
+    width, heads, dropout = config.size("d_model"), config.size("num_heads"), config.share("dropout_rate", 0.1)
     kinds = [*ACTIVATIONS, *("gated-" + name for name in ACTIVATIONS)]
     kind = config.choice("feed_forward_proj", "gated-gelu" if multilingual else "relu", kinds)
     gated, activation = "gated" in kind, "gelu_tanh" if kind == "gated-gelu" else ACTIVATIONS[kind.split("-")[-1]]
@@ -52,7 +52,7 @@ def read(config: Config) -> Design:
         weight_dropout=dropout,
     )
     buckets = config.size("relative_attention_num_buckets", 32)
-    reach = config.size("relative_attention_max_distance", 128)
+    reach = config.size("relative_attention_max_distance", 128, most=2**16)
 
     def block(decoder: bool) -> nn.Block:
         feed_forward = nn.FeedForward(width, config.size("d_ff"), activation, gated=gated, bias=False, dropout=dropout)
