@@ -1,8 +1,15 @@
 """The errors that a user can cause. Each message is one line that names the cause."""
 
+LONGEST_MESSAGE = 2000
+
 
 class MiradaError(Exception):
     """Base of every error that a user can cause."""
+
+    def __str__(self) -> str:
+        """One line, whatever value it quotes."""
+        line, half = " ".join(filter(None, map(str.strip, super().__str__().splitlines()))), LONGEST_MESSAGE // 2
+        return line if len(line) <= LONGEST_MESSAGE else f"{line[:half]}…{line[-half:]}"
 
 
 class CheckpointError(MiradaError):

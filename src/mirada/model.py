@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from mirada.errors import InputError
 from mirada.inputs import languages
 from mirada.inputs.tokenizer import Tokenizer
 from mirada.runtime.placement import Placement
+from mirada.storage import as_path
 from mirada.tasks import (
     answer,
     chat,
@@ -31,7 +31,7 @@ from mirada.tasks import (
 )
 from mirada.tasks.generate import Stream
 from mirada.tasks.loaded import Loaded
-from mirada.tasks.prompts import is_batch, one_or_many, paired
+from mirada.tasks.prompts import check_kinds, is_batch, one_or_many, paired
 from mirada.tasks.routing import Defaults, Named, Work
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ def load(
 
     Given a `task` instead, the model is the default for `language`, or for the language of each input.
     """
+    check_kinds(language=language, revision=revision)
     placement = Placement.choose(precision, device, threads)
     if isinstance(name, str | os.PathLike):
         return Model(Named(Loaded(Checkpoint(name, revision), placement), language and languages.code(language)))
@@ -80,16 +81,19 @@ class Model:
         if is_batch(prompt):
             raise InputError("A stream takes one prompt; for a list, use generate")
         if isinstance(prompt, list) and isinstance(prompt[0], Mapping):
+            check_kinds(template=options.get("template"))
             variables = options.pop("template", None) or {}
             return self._each("chat", prompt, lambda model, *_: [chat.stream_chat(model, prompt, options, variables)])
         return self._each("generate", prompt, lambda model, *_: [generate.stream(model, prompt, options)])
 
     def chat(self, messages: Any, *, template: Mapping[str, Any] | None = None, **options: Any) -> Any:
         """The assistant's next turn, as a `Generation`. `template` holds variables for the chat template."""
+        check_kinds(template=template)
         return self._each("chat", messages, lambda model, many, _: chat.chat(model, many, options, template or {}))
 
     def translate(self, text: Any, source: str | None = None, target: str | None = None, **options: Any) -> Any:
         """A `Generation`. The languages can be left out where the model has only one pair."""
+        check_kinds(source=source, target=target)
 
         def work(model: Loaded, many: list[Any], language: str | None) -> Any:
             return translate.translate(model, many, language, target or self._models.target, options)
@@ -98,6 +102,7 @@ class Model:
 
     def summarize(self, text: Any, *, truncate: bool = False, **options: Any) -> Any:
         """A `Generation`, with a paragraph for each part of a text that is too long to read at once."""
+        check_kinds(truncate=truncate)
         return self._each("summarize", text, lambda model, many, _: summarize.summarize(model, many, truncate, options))
 
     def classify(
@@ -110,6 +115,7 @@ class Model:
         truncate: bool = False,
     ) -> Any:
         """`Label`s, best first. With `labels`, an inference model scores those, by how well `hypothesis` follows."""
+        check_kinds(multi_label=multi_label, hypothesis=hypothesis, truncate=truncate)
 
         def work(model: Loaded, many: list[Any], language: str | None) -> Any:
             if labels is None:
@@ -134,14 +140,17 @@ class Model:
 
     def embed(self, texts: Any, *, truncate: bool = False) -> np.ndarray:
         """A row for each text or picture, or one vector for one."""
+        check_kinds(truncate=truncate)
         return self._each("embed", texts, lambda model, many, _: embed.embed(model, many, truncate))
 
     def similarity(self, a: Any, b: Any, *, truncate: bool = False) -> Any:
         """The cosine of two texts' or pictures' embeddings, or a cross-encoder's score."""
+        check_kinds(truncate=truncate)
         return self._each("similarity", paired(a, b), lambda model, many, _: embed.similarity(model, many, truncate))
 
     def next_sentence(self, a: Any, b: Any, *, truncate: bool = False) -> Any:
         """The probability that b follows a."""
+        check_kinds(truncate=truncate)
         pairs = paired(a, b)
         return self._each("next_sentence", pairs, lambda model, many, _: classify.next_sentence(model, many, truncate))
 
@@ -205,7 +214,8 @@ class Model:
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write an ordinary Hugging Face folder, with any edits made through `network`."""
-        self._loaded.save(Path(folder).expanduser(), overwrite)
+        check_kinds(overwrite=overwrite)
+        self._loaded.save(as_path(folder), overwrite)
 
     @property
     def name(self) -> str:

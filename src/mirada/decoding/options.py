@@ -3,6 +3,7 @@
 import difflib
 import json
 import math
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -106,14 +107,14 @@ class Options:
     max_length: int | None = _count(None, least=1)
     min_length: int = _count(0)
     do_sample: bool = _flag()
-    temperature: float = _number(1.0, "a number, 0 or more", lambda x: 0 <= x < math.inf)
+    temperature: float = _number(1.0, "a number, 0 or more", lambda x: 0 <= x <= sys.float_info.max)
     top_k: int = _count(0)
     top_p: float = _number(1.0, "a number from 0 to 1", lambda x: 0 <= x <= 1)
     min_p: float = _number(0.0, "a number from 0 to 1", lambda x: 0 <= x <= 1)
     num_beams: int = _count(1, least=1, most=MAX_WIDTH)
     length_penalty: float = _number(1.0, "a number from -20 to 20", lambda x: abs(x) <= 20)
     early_stopping: bool | str = _option(
-        False, 'True, False or "never"', lambda x: x in (True, False, "never"), lambda x: x
+        False, 'True, False or "never"', lambda x: np.isscalar(x) and x in (True, False, "never"), lambda x: x
     )
     no_repeat_ngram_size: int = _count(0)
     repetition_penalty: float = _number(1.0, "a number from 1e-6 to 1e6", lambda x: 1e-6 <= x <= 1e6)

@@ -53,10 +53,10 @@ def normalisers(logits: np.ndarray, threads: int) -> np.ndarray:
     return check_finite(select.log_sum_exps(logits, threads))
 
 
-def check_finite(normalisers: np.ndarray) -> np.ndarray:
-    if not np.isfinite(normalisers).all():
-        raise CheckpointError("The model's logits are not finite: its weights are damaged, or 16 bits overflowed")
-    return normalisers
+def check_finite(values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise CheckpointError("The model's results are not finite: its weights are damaged, or 16 bits overflowed")
+    return values
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:

@@ -42,11 +42,11 @@ def attention(
     The other options make it sparse. Query i then sees key j only if one of those that are given grants it:
     |i − j| < `window`; i or j < `global_tokens`; or i // `block` − j // `block` is a multiple of `stride`.
     """
-    mask = Mask(bool(causal), window, 0 if global_tokens is None else global_tokens, stride, block)
+    mask = Mask(causal, window, 0 if global_tokens is None else global_tokens, stride, block)
     given_tensors, q, k, v = _prepared(q, k, v, mask)
     scale = 1 / math.sqrt(k.shape[-1]) if scale is None else scale
-    if not isinstance(scale, Real):  # such as a learned temperature
-        q, scale = q * _as_tensor(scale, q), 1.0
+    if not isinstance(scale, Real) or abs(scale) > 1e38:  # such as a learned temperature
+        q, scale = _scaled(q, _as_tensor(scale, q)), 1.0
 
     if return_weights or max(q.shape[-2], k.shape[-2]) <= BLOCK:  # one tile is the whole matrix
         output, weights = _formula(q, _for_each_head(k, q), _for_each_head(v, q), mask, float(scale))
@@ -62,9 +62,15 @@ def linear_attention(q: Any, k: Any, v: Any, causal: bool = False) -> Any:
 
     The arguments and the result are those of `attention`. Nothing is scaled.
     """
-    given_tensors, q, k, v = _prepared(q, k, v, Mask(bool(causal)))
-    output = _without_matrix(q, k, v, Mask(bool(causal)), 1.0, linear=True)
+    given_tensors, q, k, v = _prepared(q, k, v, Mask(causal))
+    output = _without_matrix(q, k, v, Mask(causal), 1.0, linear=True)
     return output if given_tensors else output.numpy()
+
+
+def _scaled(q: Tensor, scale: Tensor) -> Tensor:
+    if scale.ndim > q.ndim or any(n not in (1, m) for n, m in zip(scale.shape[::-1], q.shape[::-1], strict=False)):
+        raise InputError(f"scale is {list(scale.shape)}, which doesn't fit q, {list(q.shape)}")
+    return q * scale
 
 
 def _formula(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:
@@ -144,7 +150,7 @@ def _prepared(q: Any, k: Any, v: Any, mask: Mask) -> tuple[bool, Tensor, Tensor,
 def _as_tensor(x: Any, like: Tensor | None) -> Tensor:
     try:
         tensor = x if isinstance(x, Tensor) else torch.from_numpy(np.array(x, np.float32))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f"q, k, v and scale must be numbers, or rectangular arrays of them: {error}") from None
     return tensor.to(like) if like is not None and like.is_floating_point() else tensor.float()
 

@@ -1,12 +1,14 @@
 """Attention by itself ignores order. These are the ways of telling it where each token stands."""
 
 import math
+from numbers import Integral
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mirada.errors import InputError
+from mirada.machine import require_memory
 from mirada.nn.layers import parameter
 from mirada.ops import PLAIN, Ops, Rotation, Rows, ScoreBias
 from mirada.ops.interface import on_device
@@ -14,8 +16,9 @@ from mirada.ops.interface import on_device
 
 def positional_encoding(n: int, d: int, base: float = 10_000.0) -> np.ndarray:
     """The table [n, d] with PE(pos, 2i) = sin(pos / base^(2i/d)) and PE(pos, 2i+1) = cos(pos / base^(2i/d))."""
-    if n < 0 or d < 1:
-        raise InputError(f"A position table needs n ≥ 0 positions and d ≥ 1 dimensions, not {n} and {d}")
+    if not (isinstance(n, Integral) and isinstance(d, Integral)) or n < 0 or d < 1:
+        raise InputError(f"A position table needs n ≥ 0 positions and d ≥ 1 dimensions, not {n!r} and {d!r}")
+    require_memory(32 * (int(n) + 1) * int(d), f"A table of {n:,} positions", "ask for a smaller one")
     dimensions = np.arange(d)
     angles = np.arange(n)[:, None] / base ** (2 * (dimensions // 2) / d)
     return np.where(dimensions % 2 == 0, np.sin(angles), np.cos(angles)).astype(np.float32)

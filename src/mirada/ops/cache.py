@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mirada.errors import InputError
 from mirada.machine import require_memory
 from mirada.ops.interface import Heads
 from mirada.ops.slabs import Slabs
@@ -45,6 +46,8 @@ class Cache:
     ) -> Tensor:
         """One layer's memory, [kv head, slot, key or value, size], large enough for every slot handed out."""
         old = self._layers.get(layer)
+        if old is not None and old.shape[::3] != (heads.kv_count, heads.size):
+            raise InputError("A layer's heads have changed since it first ran; load the model again")
         if old is None or old.shape[1] < len(self._references) or old.dtype != dtype:
             shape = (heads.kv_count, len(self._references), 2, heads.size)
             new = (

@@ -24,6 +24,9 @@ class Mask:
     block: int = BLOCK
 
     def __post_init__(self) -> None:
+        if not isinstance(self.causal, int | np.bool_ | None):
+            raise InputError(f"causal must be True or False, not {self.causal!r}")
+        object.__setattr__(self, "causal", bool(self.causal))
         for name, least in (("window", 1), ("global_tokens", 0), ("stride", 1), ("block", 1)):
             if (value := getattr(self, name)) is None and name in ("window", "stride"):
                 continue

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from mirada.decoding import Feed, Speculation
+from mirada.decoding.search import check_finite
 from mirada.errors import InputError, ResourceError
 from mirada.machine import free_memory, require_memory
 from mirada.ops import Heads
 from mirada.ops.batch import Batch, Context
 from mirada.ops.cache import NO_SLOTS, Cache, CachedSequence, Sums
 from mirada.runtime.backends import Forward, Kernels, Plain, Reload
+from mirada.runtime.edits import check_edits, parameter_shapes
 from mirada.runtime.graphs import Graphs
 from mirada.runtime.placement import Placement
 from mirada.runtime.prefixes import Prefixes
@@ -52,6 +54,7 @@ class Engine:
     def __init__(self, network: nn.Module, context: int, placement: Placement, reload: Reload | None = None) -> None:
         self.network: Any = network.eval()
         self.context, self.placement = context, placement
+        self.shapes = parameter_shapes(network)  # as loaded
         self.lock = threading.RLock()
         self.backend: Kernels | Plain = self._kernels(reload) if placement.device.type == "cpu" else self._plain()
         self._use_graphs()
@@ -133,6 +136,7 @@ class Engine:
     def freeze(self) -> None:
         with self.lock:
             if isinstance(self.backend, Plain) and self.placement.device.type == "cpu":
+                check_edits(self.network, self.shapes)
                 kernels = self._kernels(reload=None)
                 for parameter in self.network.eval().parameters():
                     kernels.hold(parameter, self.stored_value(parameter))
@@ -162,12 +166,12 @@ class Engine:
                         stack.callback(memory.release)
                     batch = replace(batch, memory=self._remember(memories, [reading.source for reading in group]))
                 (hidden,) = self.run(self.network.hidden, batch, *_joined(reading.inputs for reading in group))
-            hidden = self.apply(head, hidden) if head else hidden
+            hidden = self.apply(head, hidden) if head else check_finite(hidden)
             ends = itertools.accumulate(counts)
             yield from (hidden[end - count : end] for count, end in zip(counts, ends, strict=True))
 
     def apply(self, head: nn.Module, rows: np.ndarray) -> np.ndarray:
-        return self.run(head, Batch([len(rows)]), rows)[0]
+        return check_finite(self.run(head, Batch([len(rows)]), rows)[0])
 
     def start(self, source: np.ndarray | None = None) -> State:
         """An empty sequence. An encoder-decoder reads `source` with the first step."""

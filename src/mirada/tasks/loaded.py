@@ -14,6 +14,7 @@ from mirada.errors import CheckpointError, InputError
 from mirada.inputs.tokenizer import Tokenizer
 from mirada.machine import require_memory
 from mirada.runtime import Engine
+from mirada.runtime.edits import parameter_shapes
 from mirada.runtime.placement import Placement
 from mirada.runtime.recurrent import RecurrentEngine
 
@@ -101,6 +102,8 @@ class Loaded:
     def save(self, folder: Path, overwrite: bool) -> None:
         if self._attention() != self._stored_attention:
             raise InputError("The attention is no longer what the config describes; to keep one, use train --attention")
+        if self.engine.shapes != parameter_shapes(self.network):
+            raise InputError("The network's parameters or their shapes are no longer those that its config describes")
         with self.engine.lock:
             values = self.engine.stored_value
             # One edited tensor makes the whole folder float32, or transformers would round it when loading.
@@ -114,7 +117,7 @@ class Loaded:
     def checked_ids(self, ids: Any, target: bool = False) -> np.ndarray:
         try:
             array = np.array(ids.tolist() if hasattr(ids, "tolist") else ids)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, RuntimeError):
             array = np.array(None)
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise InputError(f"Expected text or a flat list of token ids, not {repr(ids)[:60]}")

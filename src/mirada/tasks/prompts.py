@@ -11,6 +11,12 @@ from mirada.tasks.loaded import Loaded
 
 Result = TypeVar("Result")
 MAX_CHARACTERS_PER_TOKEN = 256  # on average; past this a text is refused without tokenizing it
+KINDS: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("truncate", "multi_label", "overwrite"), (int | np.bool_, "True or False")),
+    **dict.fromkeys(("language", "source", "target"), (str, "a language code, such as en, es or ca")),
+    **dict.fromkeys(("hypothesis", "revision"), (str, "text")),
+    "template": (Mapping, "a mapping of the chat template's variables"),
+}
 
 
 def is_batch(inputs: Any, ids: bool = True) -> bool:
@@ -38,8 +44,16 @@ def paired(first: Any, second: Any) -> Any:
     return list(zip(firsts or [first] * count, seconds or [second] * count, strict=True))
 
 
+def check_kinds(**options: Any) -> None:
+    """Python would take truncate="no" for yes."""
+    for name, value in options.items():
+        kind, expected = KINDS[name]
+        if value is not None and not isinstance(value, kind):
+            raise InputError(f"{name} must be {expected}, not {repr(value)[:60]}")
+
+
 def checked_top(top: Any) -> int:
-    if not isinstance(top, Integral) or int(top) < 1:
+    if not isinstance(top, Integral) or isinstance(top, bool) or int(top) < 1:
         raise InputError(f"top must be a whole number, 1 or more, not {top!r}")
     return int(top)
 

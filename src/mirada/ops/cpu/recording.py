@@ -64,7 +64,9 @@ class Recording:
         self, ids: Buffer, table: Tensor, *, offset: int = 0, scale: float = 1.0, plus: Buffer | None = None
     ) -> Buffer:
         assert ids.home and not ids.width
-        packed, y = self._packed.get(table), Buffer(ids.rows, table.shape[1])
+        packed, y = self._packed.get(table), Buffer(ids.rows, table.shape[-1])
+        shape = (packed.outputs, packed.inputs) if packed else (len(table), y.width)
+        _require(table.shape == shape and table.is_cpu and table.dtype in STORAGE and offset >= 0, "an embedding")
         stored = packed.panels if packed else table.detach().contiguous()
         count = len(table) - offset
         checked = _within(ids.home, lambda _: count)
