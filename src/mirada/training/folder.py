@@ -54,7 +54,7 @@ class RunFolder:
         record = parse_settings(self._record.read_bytes(), str(self._record))
         if record.get("format") != FORMAT:
             raise CheckpointError(f"{self._record} has format {record.get('format')}, and this Mirada reads {FORMAT}")
-        if not isinstance(record.get("settings"), dict) or not {"data", "best", "finished"} <= record.keys():
+        if not _is_whole(record):
             raise CheckpointError(f"{self._record} is damaged; start again with --overwrite")
         return record
 
@@ -120,6 +120,19 @@ def fingerprint(paths: Iterable[Path]) -> str:
                 file.seek(start)
                 digest.update(file.read(BLOCK_BYTES))
     return digest.hexdigest()
+
+
+def _is_whole(record: dict[str, Any]) -> bool:
+    def has_numbers(part: Any, *names: str) -> bool:
+        return isinstance(part, dict) and all(type(part.get(name)) in (int, float) for name in names)
+
+    if not isinstance(record.get("settings"), dict) or not {"data", "best", "finished"} <= record.keys():
+        return False
+    best, finished = record["best"], record["finished"]
+    if best is None:
+        return finished is None
+    scored = has_numbers(best, "step") and (len(best) == 1 or has_numbers(best, "valid_loss"))
+    return scored and (finished is None or has_numbers(finished, "steps", "seconds"))
 
 
 def _is_half_written(file: Path) -> bool:

@@ -66,6 +66,8 @@ class Snapshots:
             if state.get("format") != FORMAT:
                 raise CheckpointError(f"{folder} has format {state.get('format')}, and this Mirada reads {FORMAT}")
             position.update({name: type(old)(state["position"][name]) for name, old in position.items()})
+            if wrong := [name for name, value in position.items() if not 0 <= value < 2**63]:
+                raise ValueError(f"its {wrong[0]} is out of range")
             starts = dict.fromkeys(tensors, 0)
             for shard in range(state["shards"]):
                 with safe_open(folder / f"shard-{shard}.safetensors", "pt") as file:
@@ -73,7 +75,7 @@ class Snapshots:
                         starts[name] += self._copy(file.get_slice(name), starts[name], tensor)
             if wrong := [name for name, tensor in tensors.items() if starts[name] != len(tensor)]:
                 raise ValueError(f"{wrong[0]} has another size")
-        except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+        except (OSError, SafetensorError, KeyError, TypeError, ValueError, OverflowError) as error:
             advice = "start again with --overwrite"
             raise CheckpointError(f"The checkpoint {folder} is damaged ({first_line(error)}); {advice}") from None
 
