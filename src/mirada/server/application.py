@@ -36,7 +36,10 @@ def new_application(
 
     @app.exception_handler(HTTPException)
     async def refuse_route(_: Request, error: HTTPException) -> Response:
-        return response(Refusal(error.detail, error.status_code), shape, error.headers)
+        """A client that leaves /v1 out of its address, or uses a route that we lack, is shown which there are."""
+        routes = ", ".join(app.openapi()["paths"]) if error.status_code == 404 and app.openapi_url else ""
+        message = f"{error.detail}; this server has {routes}" if routes else error.detail
+        return response(Refusal(message, error.status_code), shape, error.headers)
 
     @app.exception_handler(RequestValidationError)
     async def refuse_malformed(_: Request, error: RequestValidationError) -> Response:
