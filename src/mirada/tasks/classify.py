@@ -35,7 +35,7 @@ def zero_shot(
 ) -> list[list[Label]]:
     """How strongly each text entails the hypothesis about each label (Yin et al. 2019)."""
     names = [name.strip() for name in labels.split(",")] if isinstance(labels, str) else labels
-    names = list(names) if isinstance(names, Iterable) else []
+    names = list(names) if np.iterable(names) else []
     if not 0 < len(names) <= MAX_LABELS or not all(isinstance(name, str) and name.strip() for name in names):
         raise InputError(f"labels must be a list of 1 to {MAX_LABELS:,} names, none of them empty")
     if not isinstance(hypothesis, str) or "{}" not in hypothesis:

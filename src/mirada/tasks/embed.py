@@ -94,6 +94,8 @@ def _read_recipe(model: Loaded) -> Recipe:
     try:
         limit = Config(text).size("max_seq_length", model.tokenizer.max_length or model.context)
         prompt = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), "")
+        if not isinstance(prompt, str):
+            raise ValueError("its default prompt is not text")
         recipe = Recipe(min(limit, model.context), prompt, bool(text.get("do_lower_case")))
         for module in json.loads(checkpoint.files.get("modules.json", b"[]")):
             kind, settings = module["type"].rpartition(".")[2], checkpoint.settings(f"{module['path']}/config.json")
@@ -109,6 +111,9 @@ def _read_recipe(model: Loaded) -> Recipe:
                 recipe.steps.append(normalised)
             elif kind != "Transformer":
                 raise ValueError(f"Mirada doesn't implement the module {kind}")
+        with np.errstate(all="ignore"):  # shows whether the modules fit together
+            if not np.isfinite(recipe.finish(recipe.pool(np.ones((1, model.width), np.float32))[None])).all():
+                raise ValueError("its weights are not finite")
     except Exception as error:  # several small files, any of which may be odd
         raise CheckpointError(
             f"Can't use the sentence-transformers files of {model.name}: {first_line(error)}"

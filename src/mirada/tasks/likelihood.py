@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mirada.decoding import Feed
+from mirada.decoding.search import normalisers
 from mirada.errors import InputError
 from mirada.ops.cpu import select
 from mirada.runtime import blockwise
@@ -38,7 +39,7 @@ def next_tokens(model: Loaded, prompt: Any, top: int) -> list[Label]:
     ids, top = prompt_ids(model, prompt), checked_top(top)
     source, ids = (ids, model.decoder_start) if model.has_source else (None, ids)
     ((scores,),) = logits_from(model, ids, len(ids) - 1, source)
-    normaliser, tokens = select.log_sum_exp(scores), select.best(scores, min(top, len(scores))).tolist()
+    normaliser, tokens = normalisers(scores[None], 1).item(), select.best(scores, min(top, len(scores))).tolist()
     return [Label(model.tokenizer.piece(token), float(np.exp(scores[token] - normaliser))) for token in tokens]
 
 
@@ -65,5 +66,5 @@ def _log_probability(model: Loaded, ids: np.ndarray, first: int) -> float:
     total = 0.0
     for rows in logits_from(model, ids[:-1], first - 1):
         targets, first = ids[first : first + len(rows)], first + len(rows)
-        total += (rows[range(len(rows)), targets] - select.log_sum_exps(rows, model.engine.threads)).sum()
+        total += (rows[range(len(rows)), targets] - normalisers(rows, model.engine.threads)).sum()
     return total

@@ -29,10 +29,14 @@ def prepared(model: Loaded, source: Any) -> tuple[torch.Tensor, tuple[int, int]]
 
     A float tensor with the channels first is taken as prepared already.
     """
-    from mirada.inputs.images import open_image
+    from mirada.inputs.images import MAX_SIDE, open_image
 
     channels = getattr(model.embedding, "channels", 3)
     if isinstance(source, torch.Tensor) and source.is_floating_point() and source.ndim == 3 and len(source) == channels:
+        if source.is_meta or source.layout != torch.strided or max(source.shape) > MAX_SIDE:
+            raise InputError(f"A prepared picture must be a dense tensor, of at most {MAX_SIDE:,} pixels a side")
+        if not source.isfinite().all():
+            raise InputError("The picture has values that are not finite")
         pixels, size = source.detach(), (source.shape[2], source.shape[1])
     else:
         image = open_image(source)

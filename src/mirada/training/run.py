@@ -11,6 +11,7 @@ import torch
 
 from mirada.errors import InputError, ResourceError, first_line
 from mirada.machine import reusing_memory
+from mirada.storage import as_path
 from mirada.tables.rows import tell
 from mirada.training.cluster import Cluster
 from mirada.training.folder import RunFolder, fingerprint, resumed_settings
@@ -50,7 +51,7 @@ def train(
     The options are the flags of `mirada train`, such as valid, steps, epochs, max_seconds, preset and lora.
     """
     settings = Settings({**options, "task": task, "data": data, "model": model})
-    folder, cluster = RunFolder(Path(out).expanduser()), Cluster(settings.hardware)
+    folder, cluster = RunFolder(as_path(out)), Cluster(settings.hardware)
     _check_places(settings, folder.path)
     loop = None
     try:
@@ -92,7 +93,7 @@ def _check_places(settings: Settings, out: Path) -> None:
     for path in filter(None, (settings.path, settings.data.valid)):
         if out.resolve().is_relative_to(path.resolve()):
             raise InputError(f"--out can't lie inside the data, {path}")
-    if settings.model and Path(settings.model).expanduser().resolve() == out.resolve():
+    if settings.model and as_path(settings.model).resolve() == out.resolve():
         raise InputError("--out must differ from --from, whose model is needed until the run ends")
 
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple, get_args
 
 from mirada.errors import InputError
 from mirada.evaluation.examples import Layout
+from mirada.storage import as_path
 
 TASKS = ("lm", "mlm", "denoise", "translate", "summarize", "chat", "classify", "entities", "answer", "segment")
 PRESETS = {"tiny": (2, 64), "small": (4, 128), "medium": (6, 256), "base": (12, 768), "large": (24, 1024)}
@@ -126,7 +127,7 @@ class Settings:
         self.task: str = chosen.get("task", "")
         if self.task not in TASKS:
             raise InputError(f"Can't train {self.task!r}; choose from {', '.join(TASKS)}")
-        checked = {name: self._checked(name, value) for name, value in chosen.items()}
+        checked = {name: self._checked(name, value) for name, value in ({"data": None} | chosen).items()}
         unset = [name for name, value in checked.items() if value is (name == "header")]  # switches at their default
         self.given = {name: value for name, value in checked.items() if name not in unset}
         values = {name: Path(value) if name in PATHS else value for name, value in self.given.items()}
@@ -149,7 +150,7 @@ class Settings:
         if name in (*PATHS, "model"):
             if not isinstance(value, str | os.PathLike):
                 raise InputError(f"{flag(name)} must be a path, not {repr(value)[:60]}")
-            value = os.fspath(value) if name == "model" else str(Path(value).expanduser())
+            value = os.fspath(value) if name == "model" else str(as_path(value))
         if name not in DECLARED:
             if name not in ("task", "data", "model", *LAYOUT):
                 near = difflib.get_close_matches(name, [*DECLARED, *LAYOUT, "model"], 1)

@@ -1,7 +1,6 @@
 """Arrays on their way into a view: checked, and packed small for a page."""
 
 import base64
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ def checked_array(value: Any, name: str, dimensions: range, axes: str) -> np.nda
     try:
         with np.errstate(over="ignore"):
             array = np.array(value.detach().float().cpu().numpy() if hasattr(value, "detach") else value, np.float32)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise InputError(f"{name} must be a rectangular array of numbers: {first_line(error)}") from None
     while array.ndim > dimensions[-1] and len(array) == 1:
         array = array[0]
@@ -28,7 +27,7 @@ def checked_labels(labels: Any, count: int, name: str) -> list[str]:
     """Numbers by default. A text is split at its spaces."""
     if labels is None:
         return list(map(str, range(count)))
-    if not isinstance(labels, Iterable):
+    if not np.iterable(labels):
         raise InputError(f"The labels of the {name} must be a list of texts")
     labels = labels.split() if isinstance(labels, str) else list(map(str, labels))
     if len(labels) != count:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from mirada.errors import InputError, MiradaError
-from mirada.storage import new_file
+from mirada.storage import as_path, new_file
 from mirada.views import page
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class View(ABC):
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False, language: str | None = None) -> Path:
         """As a page or a picture, by the name's ending: .html, .png or .svg."""
-        path = Path(path).expanduser()
+        path = as_path(path)
         ending = checked_ending(path)
         with new_file(path, overwrite) as temporary:
             if ending in PAGES:
