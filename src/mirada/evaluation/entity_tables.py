@@ -6,6 +6,7 @@ import re
 import unicodedata
 from bisect import bisect_left
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -113,4 +114,5 @@ def _in_words(text: str, entities: list[Span]) -> tuple[Sentence, list[Span]]:
     words = [word for part in itertools.pairwise(edges) for word in re.compile(r"\w+|\S").finditer(text, *part)]
     sentence = Sentence(word[0] for word in words)
     sentence.text, sentence.starts = text, [word.start() for word in words]
-    return sentence, [Span(*(bisect_left(sentence.starts, at) for at in each[:2]), each.label) for each in entities]
+    place = partial(bisect_left, sentence.starts)
+    return sentence, [Span(place(start), place(end), label) for start, end, label in entities]

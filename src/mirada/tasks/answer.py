@@ -54,8 +54,11 @@ def _best_spans(context: str, words: list[Word], logits: np.ndarray, top: int) -
     for number, word in enumerate(words):
         word_of[word.first : word.last + 1] = number
     starts, ends = np.where(word_of >= 0, softmax(logits.T), -1)
-    ends_after = np.lib.stride_tricks.sliding_window_view(np.append(ends, [-1] * LONGEST_ANSWER), LONGEST_ANSWER)[:-1]
-    scores = np.where((starts[:, None] >= 0) & (ends_after >= 0), starts[:, None] * ends_after, -np.inf).ravel()
+    padded = np.pad(ends, (0, LONGEST_ANSWER - 1), constant_values=-1)
+    ends_after = np.lib.stride_tricks.sliding_window_view(padded, LONGEST_ANSWER)
+    table = starts[:, None] * ends_after  # [first token, length], the only array of that size in a long text
+    table[starts < 0] = table[ends_after < 0] = -np.inf
+    scores = table.ravel()
     spans: dict[tuple[int, int], float] = {}
     for place in select.best(scores, min(len(scores), 10 + 8 * top)).tolist():
         first, length = divmod(place, LONGEST_ANSWER)
