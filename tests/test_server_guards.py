@@ -84,7 +84,7 @@ def site(models):
         ("completions", "{}".encode("utf-16"), 400, "UTF-8"),
         ("completions", "[" * 100_000, 400, "nested at most 64"),
         ("completions", "[" + "[]," * 600_000, 413, "1,000,000 values"),
-        ("responses", {}, 404, "Not Found; this server has /v1/chat/completions"),
+        ("responses", {}, 404, "/v1/chat/completions, /v1/completions"),
     ],
     ids=lambda value: ascii(value)[:40],
 )
