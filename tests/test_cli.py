@@ -262,8 +262,10 @@ def test_a_turn_that_is_too_long_loses_no_other_reply(cli, terminal):
     assert Path("log.jsonl").read_bytes().count(b"\n") == 2
 
 
-def test_help_does_not_import_pytorch():
-    script = "import sys, mirada.cli; mirada.cli.run(['classify', '--help']); sys.exit('torch' in sys.modules)"
+@pytest.mark.parametrize("line", ["classify --help", "tokenize Hola --merges -m"])
+def test_what_needs_no_weights_does_not_import_pytorch(saved, line):
+    words = [*line.split(), str(saved("llama")[0])]
+    script = f"import sys, mirada.cli; sys.exit(mirada.cli.run({words!r}) or 'torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
 
 

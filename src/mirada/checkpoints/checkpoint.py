@@ -15,7 +15,8 @@ from mirada.checkpoints import hub
 from mirada.checkpoints.config import Config
 from mirada.checkpoints.families import efficient, reader_for
 from mirada.checkpoints.table import Entry, entries, name_pattern
-from mirada.checkpoints.tensors import TensorFiles, missing_weights, weight_files, write_tensors
+from mirada.checkpoints.tensors import TensorFiles, write_tensors
+from mirada.checkpoints.weight_files import missing_weights, weight_files
 from mirada.errors import CheckpointError, InputError, first_line
 from mirada.storage import check_target, parse_settings, staged
 

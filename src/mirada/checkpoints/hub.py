@@ -6,7 +6,7 @@ from collections.abc import Callable
 from fnmatch import fnmatch
 from pathlib import Path
 
-from mirada.checkpoints.tensors import WEIGHT_NAMES, missing_weights, weight_files
+from mirada.checkpoints.weight_files import WEIGHT_NAMES, missing_weights, weight_files
 from mirada.errors import CheckpointError, MiradaError, first_line
 from mirada.machine import require_memory
 from mirada.storage import as_path
