@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -38,7 +39,7 @@ def read_examples(
         text = "\n".join(_lines(path, layout, strip=False)[:limit]).strip("\n")
         examples = [Example(str(path), text, None)] if text.strip() else []
     else:
-        examples = list(itertools.islice(READERS[task](path, layout), limit))
+        examples = list(itertools.islice(READERS[task](path, layout), limit and min(limit, sys.maxsize)))
     if not examples:
         raise InputError(f"{path} holds no examples")
     return examples

@@ -5,13 +5,13 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from mirada.errors import CheckpointError, InputError, first_line
+from mirada.storage import as_path
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"}
 FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM"]  # not those that Pillow hands to other programs
@@ -35,7 +35,7 @@ def open_image(source: Any) -> Image.Image:
     """From a path, a file's bytes, a Pillow image, or an array [y, x] or [y, x, channel]."""
     with _opening(str(source)[:200] if isinstance(source, str | os.PathLike) else "The picture"):
         if isinstance(source, str | os.PathLike | bytes):
-            file = io.BytesIO(source) if isinstance(source, bytes) else Path(source).expanduser()
+            file = io.BytesIO(source) if isinstance(source, bytes) else as_path(source)
             with Image.open(file, formats=FORMATS) as opened:
                 return _to_rgb(ImageOps.exif_transpose(opened))
         return _to_rgb(ImageOps.exif_transpose(source) if isinstance(source, Image.Image) else _from_array(source))

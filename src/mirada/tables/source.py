@@ -33,7 +33,7 @@ class Source:
         self._encoding = encoding
         try:
             self.text = io.TextIOWrapper(binary, encoding or "utf-8-sig", errors="mirada.mark", newline="")
-        except LookupError:
+        except (LookupError, ValueError):
             raise InputError(f"Unknown encoding {encoding!r}; the usual ones are utf-8, cp1252 and utf-16") from None
 
     def progress(self) -> float | None:

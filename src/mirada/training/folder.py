@@ -16,7 +16,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mirada.errors import CheckpointError, InputError
-from mirada.storage import new_file, parse_settings
+from mirada.storage import as_path, new_file, parse_settings
 from mirada.training.settings import CHANGEABLE, PATHS, Settings, flag
 
 FORMAT = 1
@@ -141,5 +141,5 @@ def _is_half_written(file: Path) -> bool:
 
 def _absolute(given: dict[str, Any]) -> dict[str, Any]:
     """So that a run can be resumed from another working folder."""
-    local = [name for name in given if name in PATHS or (name == "model" and Path(given[name]).expanduser().is_dir())]
-    return given | {name: str(Path(given[name]).expanduser().resolve()) for name in local}
+    local = [name for name in given if name in PATHS or (name == "model" and as_path(given[name]).is_dir())]
+    return given | {name: str(as_path(given[name]).resolve()) for name in local}
