@@ -57,7 +57,7 @@ def _compile(template: str) -> Any:
         intercepted_binops = frozenset(("+", "*", "**"))
 
         def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
-            _check_budget()
+            _check_budget(max((each for each in arguments if isinstance(each, int)), default=0))  # such as a width
             return super().call(context, function, *arguments, **options)
 
         def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
@@ -84,7 +84,7 @@ def _compile(template: str) -> Any:
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
     environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
     environment.filters.update(timed=_timed, bounded=_bounded)
-    del environment.globals["lipsum"]
+    del environment.globals["lipsum"], environment.filters["center"]  # any amount of text, and no template's need
     return environment.from_string(Metering().visit(environment.parse(template)).set_environment(environment))
 
 
