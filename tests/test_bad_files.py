@@ -121,3 +121,12 @@ def test_a_damaged_run_is_not_resumed(stopped, tmp_path, file, changes):
     path.write_text(json.dumps(stored))
     with pytest.raises(mirada.CheckpointError, match="damaged"):
         mirada.train("lm", stopped / "text.txt", tmp_path / "run", resume=True)
+
+
+@pytest.mark.parametrize("file", ["tokens", "edges", "metrics.jsonl"])
+def test_a_run_goes_on_when_only_its_tokens_or_its_log_are_damaged(stopped, tmp_path, file):
+    for path in shutil.copytree(stopped / "run", tmp_path / "run").rglob(file):
+        path.write_bytes(b"\xff" * path.stat().st_size)
+    mirada.train("lm", stopped / "text.txt", tmp_path / "run", resume=True)
+    weights, unbroken = lessons.weights(tmp_path / "run"), lessons.weights(stopped / "run")
+    assert all(weights[name].equal(unbroken[name]) for name in unbroken)

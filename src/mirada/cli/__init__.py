@@ -18,7 +18,7 @@ INTERRUPTED, PIPE_CLOSED = 130, 141
 def main() -> NoReturn:
     for stream in (sys.stdin, sys.stdout):
         if hasattr(stream, "reconfigure"):
-            stream.reconfigure(encoding="utf-8")
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace" if stream is sys.stdout else "strict")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that finished rows are kept then too
     status = run(sys.argv[1:])
     gc.freeze()  # the system takes the memory back faster than a last collection would

@@ -12,6 +12,7 @@ from mirada.cli.flags import flag
 from mirada.cli.output import show_json
 from mirada.cli.terminal import show, tell
 from mirada.errors import InputError
+from mirada.storage import as_path
 
 USUAL_FOLDER = Path("comparison")
 
@@ -61,7 +62,7 @@ def compare(
 
     layout = data_flags.layout() | {"header": False if data_flags.no_header else None}
     options: dict[str, Any] = cost_flags.options() | vars(quality_flags) | layout
-    folder = (out or USUAL_FOLDER).expanduser()
+    folder = as_path(out or USUAL_FOLDER)
     free_paths(folder, experiment, overwrite)
     result = run.compare(experiment, data, threads=threads, **options)
     show_json(result.facts(), sys.stdout) if json else show(f"{result}\n", sys.stdout)  # even if saving then fails

@@ -13,6 +13,7 @@ from typer import Option
 
 from mirada.catalogue import ONE_SPACE
 from mirada.errors import InputError, first_line
+from mirada.storage import as_path
 
 if TYPE_CHECKING:
     from mirada.model import Model
@@ -144,7 +145,7 @@ def _bias(written: str) -> tuple[int, float]:
 
 def _schema_file(path: Path) -> Any:
     try:
-        with path.expanduser().open("rb") as file:
+        with as_path(path).open("rb") as file:
             return json.loads(file.read(LARGEST_SCHEMA_FILE))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a JSON schema: {first_line(error)}") from None

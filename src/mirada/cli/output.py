@@ -17,7 +17,10 @@ def opened(output: OutputFlags) -> Iterator[TextIO]:
     if output.out is None:
         yield sys.stdout
     else:
-        with new_file(output.out, output.overwrite) as path, path.open("w", encoding="utf-8") as file:
+        with (
+            new_file(output.out, output.overwrite) as path,
+            path.open("w", encoding="utf-8", errors="backslashreplace") as file,
+        ):
             yield file
 
 

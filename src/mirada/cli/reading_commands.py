@@ -17,6 +17,7 @@ from mirada.tables import Column, Table
 Second = Annotated[str | None, Argument(help="The second text of a pair.", show_default=False)]
 SecondColumn = Annotated[str | None, flag(help="The column with the second text of each pair.")]
 FIRST_NAMES, SECOND_NAMES = ("sentence1", "text1", "premise", "a"), ("sentence2", "text2", "hypothesis", "b")
+MOST_LABELS = 100_000  # each takes two columns of a table
 DIGITS = 6
 
 
@@ -60,8 +61,8 @@ def classify(
 ) -> None:
     """Label a text, a pair of texts or a picture. The default for text is sentiment."""
     names = [name.strip() for group in labels for name in group.split(",")] if labels else None
-    if top is not None and top < 1:
-        raise InputError(f"--top must be 1 or more, not {top}")
+    if top is not None and not 1 <= top <= MOST_LABELS:
+        raise InputError(f"--top must be from 1 to {MOST_LABELS:,}, not {top}")
     kept = top or (len(names) if names and multi_label else 1)
 
     def call(loaded: Any, *columns: list[Any]) -> Any:

@@ -11,6 +11,7 @@ from safetensors.torch import load as load_tensors
 
 from mirada.checkpoints import Checkpoint
 from mirada.checkpoints.config import Config
+from mirada.decoding.search import check_finite
 from mirada.errors import CheckpointError, first_line
 from mirada.tasks import pictures
 from mirada.tasks.classify import text_scores
@@ -71,7 +72,7 @@ def embed(model: Loaded, inputs: list[Any], truncate: bool) -> np.ndarray:
         pooled = np.stack([recipe.pool(hidden) for hidden in model.engine.read(readings)])
         result[done : done + len(groups)] = recipe.finish(averaged(pooled, groups))
         done += len(groups)
-    return result
+    return check_finite(result)
 
 
 def similarity(model: Loaded, pairs: list[tuple[Any, Any]], truncate: bool) -> list[float]:

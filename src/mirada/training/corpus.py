@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -89,9 +90,19 @@ def encoded(stream: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[lis
         )
 
 
+def _is_whole(folder: Path, dtype: np.dtype, vocabulary: int) -> bool:
+    try:
+        edges, tokens = np.memmap(folder / "edges", "<i8", "r"), np.memmap(folder / "tokens", dtype, "r")
+    except (OSError, ValueError):
+        return False
+    return bool(edges[0] == 0 and edges[-1] == len(tokens) and (np.diff(edges) > 0).all() and tokens.max() < vocabulary)
+
+
 def mapped(folder: Path, runs: Iterable[list[int]], vocabulary: int) -> Corpus:
-    """`runs` is read only if `folder` doesn't hold them yet."""
+    """`runs` is read only if `folder` doesn't hold them yet, or they are damaged."""
     dtype = np.dtype("<u2" if vocabulary <= 2**16 else "<u4")
+    if folder.exists() and not _is_whole(folder, dtype, vocabulary):
+        shutil.rmtree(folder)
     if not folder.exists():
         with staged(folder) as fresh:
             fresh.mkdir()

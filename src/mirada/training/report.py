@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -73,10 +73,12 @@ def plot(log: Path, picture: Path) -> None:
     from matplotlib.figure import Figure
 
     curves: dict[str, list[tuple[int, float]]] = {"loss": [], "valid_loss": []}
-    with log.open() as lines:
-        for row in map(json.loads, lines):
-            for name in curves.keys() & row.keys():
-                curves[name].append((row["step"], row[name]))
+    with log.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError, KeyError, TypeError, AttributeError):  # a crash may have cut a line short
+                row = json.loads(line)
+                for name in curves.keys() & row.keys():
+                    curves[name].append((int(row["step"]), float(row[name])))
     if not curves["loss"]:
         return
     runs = np.array_split(np.array(curves["loss"]), min(PLOTTED_POINTS, len(curves["loss"])))

@@ -88,7 +88,7 @@ class Recipe:
     epochs: Annotated[float | None, About("Or for this many passes over the data.", (TINY, 10**6))] = None
     max_seconds: Annotated[float | None, About("Or for this long, from the first step.", (TINY, 10**9))] = None
     batch_size: Annotated[int | None, About("Examples in a step, over all processes.", (1, 2**24))] = None
-    learning_rate: Annotated[float | None, About("The peak rate.", (TINY, math.inf))] = None
+    learning_rate: Annotated[float | None, About("The peak rate.", (TINY, 1e30))] = None
     optimizer: Annotated[str | None, About("[default: muon for a new model, else adamw]", ("muon", "adamw"))] = None
     weight_decay: Annotated[float | None, About("For the matrices.", (0, 100))] = None
     dropout: Annotated[float | None, About("After each sublayer.  [default: the model's]", (0, 0.9))] = None
@@ -163,7 +163,7 @@ class Settings:
             least, most = about.within
             number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
             if not (number and least <= value <= most and value < math.inf):
-                span = "above 0" if least == TINY else f"from {least} to {most:,}"
+                span = f"above 0, up to {most:g}" if least == TINY else f"from {least} to {most:,}"
                 raise InputError(f"{flag(name)} must be a {'whole ' * (kind is int)}number {span}, not {value!r}")
             return kind(value)
         if about.within and value not in about.within:

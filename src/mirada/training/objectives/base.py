@@ -18,6 +18,7 @@ from mirada.errors import InputError
 from mirada.evaluation.scoring import Progress
 from mirada.ops.unpadded import Sequences, UnpaddedOps
 from mirada.runtime.placement import Placement
+from mirada.storage import parse_settings
 from mirada.tasks.loaded import Loaded
 from mirada.training.new_model import write_new_model
 from mirada.training.settings import Settings
@@ -159,8 +160,8 @@ class Objective(ABC):
             tokens = self.picture_tokens()
             write_new_model(folder, self.settings, self.family, context, self.texts, tokens, self.global_tokens)
         files = {file.name: file.read_bytes() for file in folder.iterdir()}
-        config = json.loads(files.pop("config.json"))
-        name = f"a new {config.get('cell') or config['model_type']} model"
+        config = parse_settings(files.pop("config.json", b""), str(folder / "config.json"))
+        name = f"a new {config.get('cell') or config.get('model_type')} model"
         return Checkpoint.untrained(name, config | self.head_settings(config), files)
 
     def picture_tokens(self) -> int:
