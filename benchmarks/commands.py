@@ -28,6 +28,7 @@ SENTENCE = "'Ada Lovelace lived in London.'"
 SHORT = "--max-new-tokens 8"
 ROWS, TEXT = "-i rows.csv -o out.csv", "-i text.txt -o out.txt"
 NEW = "-o out --preset tiny --steps 10"
+UNTIL_READY = "import uvicorn, mirada.cli; uvicorn.Server.run = lambda *_: None; mirada.cli.main()"
 CONTEXT = 512  # of the tiny checkpoints, which have a token for each byte
 
 
@@ -73,6 +74,8 @@ COMMANDS = {
     "train lm": Command(None, f"train lm text.txt {NEW}", 50_000, "words"),
     "train classify": Command("train classify rows.csv -o out --steps 2", f"train classify rows.csv {NEW}", 2000),
     "compare": Command("compare cost --lengths 64,128 --widths 64"),
+    "serve, until ready": Command(f"serve -m {SMOL}-Instruct --port 0"),
+    "lab, until ready": Command("lab --port 0"),
     "info": Command(f"info {GPT2}"),
 }
 
@@ -112,7 +115,8 @@ def run(line: str, size: int = 0, unit: str = "") -> Finished:
     def folder(name: re.Match[str]) -> str:
         return f"-m {shlex.quote(str(converted('tests', 'tiny', save_tiny) / name[1]))}"
 
-    command = [sys.executable, "-m", "mirada", *shlex.split(re.sub(r"@(\S+)", folder, line.format(size)))]
+    program = ["-c", UNTIL_READY] if line.startswith(("serve", "lab")) else ["-m", "mirada"]
+    command = [sys.executable, *program, *shlex.split(re.sub(r"@(\S+)", folder, line.format(size)))]
     with tempfile.TemporaryDirectory() as empty, chdir(empty):
         write_inputs(size, unit)
         finished = measure(command)
