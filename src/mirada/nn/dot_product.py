@@ -150,9 +150,9 @@ def _prepared(q: Any, k: Any, v: Any, mask: Mask) -> tuple[bool, Tensor, Tensor,
 def _as_tensor(x: Any, like: Tensor | None) -> Tensor:
     try:
         tensor = x if isinstance(x, Tensor) else torch.from_numpy(np.array(x, np.float32))
-    except (TypeError, ValueError, OverflowError) as error:
+        return tensor.to(like) if like is not None and like.is_floating_point() else tensor.float()
+    except (TypeError, ValueError, OverflowError, NotImplementedError) as error:
         raise InputError(f"q, k, v and scale must be numbers, or rectangular arrays of them: {error}") from None
-    return tensor.to(like) if like is not None and like.is_floating_point() else tensor.float()
 
 
 def check_shapes(q: Any, k: Any, v: Any, masked: bool) -> None:
