@@ -44,11 +44,11 @@ class Placement:
 
 
 def _device(name: str) -> torch.device:
-    if name == "auto":
+    if isinstance(name, str) and name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         device = torch.device(name)
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError, ValueError):
         raise InputError(f"device must be auto, cpu, cuda, cuda:N or mps, not {name!r}") from None
     if device.type != "cpu":
         present = torch.accelerator.current_accelerator(check_available=True)
