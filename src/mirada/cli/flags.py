@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from mirada.catalogue import ONE_SPACE
 from mirada.errors import InputError, first_line
 from mirada.storage import as_path
 
@@ -45,27 +44,15 @@ class ModelFlags:
         if self.revision and not self.model:
             raise InputError("--revision needs --model")
         settings = {field.name: getattr(self, field.name) for field in fields(self)}
-        detects = not (self.model or self.language or task in (*ONE_SPACE, "detect", "segment"))
-        return loader(detects)(settings.pop("model"), task=task, **settings)
+        return _loader()(settings.pop("model"), task=task, **settings)
 
 
 @cache
-def loader(detects_language: bool) -> Callable[..., "Model"]:
-    """The imports make many objects that never die. Looking for garbage among them slows the start.
-
-    The language detector spends half a second unpacking its tables, which another core can do meanwhile.
-    """
+def _loader() -> Callable[..., "Model"]:
+    """The imports make many objects that never die. Looking for garbage among them slows the start."""
     gc.disable()
     try:
-        from concurrent.futures import ThreadPoolExecutor
-
-        import numpy  # noqa: F401 (both threads need it)
-
-        from mirada.inputs import languages
-
-        with ThreadPoolExecutor(1) as beside:
-            beside.submit(languages.detect, ["A text"] * detects_language)
-            from mirada.model import load
+        from mirada.model import load
     finally:
         gc.freeze()
         gc.enable()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from mirada.cli.flags import ModelFlags, OutputFlags, flag, loader
+from mirada.cli.flags import ModelFlags, OutputFlags, flag
 from mirada.cli.rows import names_picture, writes_json
 from mirada.cli.terminal import tell
 from mirada.cli.viewing import deliver, label_language, one_text, saves_view
@@ -99,7 +99,6 @@ def _load(model: ModelFlags, text: str | None, target: str | None) -> "Model":
         if text and names_picture(text):
             model.model = FOR_PICTURES
         else:
-            loader(not model.language)
             language = languages.code(model.language) if model.language else languages.detect([text or ""])[0]
             model.model = TRANSLATOR if target else ENGLISH if language == "en" else MULTILINGUAL
         tell(f"Using {model.model}.")
