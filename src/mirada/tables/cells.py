@@ -64,8 +64,6 @@ def plain(result: Any) -> Any:
     if hasattr(result, "dtype"):
         if result.dtype.kind == "f":
             result = result.astype(str).astype(float)  # float32's shortest digits: 0.1, not 0.10000000149
-            if (abs(result) < math.inf).all():  # then a vector's numbers need not be gone through one by one
-                return result.tolist()
         result = result.tolist()
     if isinstance(result, float):
         return result if math.isfinite(result) else None
