@@ -212,6 +212,13 @@ def test_a_file_is_replaced_only_when_asked(cli, command):
     assert Path("out.txt").read_bytes() != b"precious"
 
 
+def test_a_model_that_is_too_large_to_run_can_be_described(cli, saved, monkeypatch):
+    expected = mirada.load(saved("t5")[0]).info()
+    monkeypatch.setattr(machine, "free_memory", lambda: 1000)
+    assert_refused(cli("generate @t5 Tea"), "of memory")
+    assert json.loads(cli("info @t5 --json").out) == expected
+
+
 def test_a_file_given_as_the_text_gets_a_hint(cli):
     Path("reviews.csv").write_text("text\nTea\n")
     assert "use --input" in cli("classify @bert-sequence reviews.csv").err

@@ -17,6 +17,7 @@ from serving import LETTERS, serving
 from tiny import END, random_ids, reference_logits
 
 import mirada
+from mirada.tasks.embed import normalised
 
 NAMES = ["llama", "t5", "marian", "bert", "bert-tokens", "bert-span", "bert-words", "bart-sequence"]
 NAMES += ["vit-classifier", "detr"]
@@ -172,7 +173,9 @@ def test_what_front_ends_add_changes_nothing(site):
 
 def test_embeddings(site, models):
     texts, model = ["The kettle", "", "x" * 700], models["bert"]
-    expected = model.embed(texts)
+    raw = site.post("embeddings", model="bert", input=texts, normalize=False)["data"]
+    assert [each["embedding"] for each in raw] == model.embed(texts).tolist()
+    expected = normalised(model.embed(texts))
     wrapped, bare = (
         [model.tokenizer.encode(text, special_tokens=kept) for text in texts[::2]] for kept in (True, False)
     )
@@ -219,7 +222,7 @@ def test_each_task_gives_the_librarys_result_in_the_documented_form(site, models
     picture = {"image": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
     labels = result("classify", model="vit-classifier", input=picture)["labels"]
     assert labels == records(models["vit-classifier"].classify(file.getvalue()))
-    vector = result("embeddings", model="vit-classifier", input=[picture])["embedding"]
+    vector = result("embeddings", model="vit-classifier", input=[picture], normalize=False)["embedding"]
     assert vector == models["vit-classifier"].embed(file.getvalue()).tolist()
     assert result("detect", input=picture, threshold=0)["boxes"] == records(models["detr"].detect(file.getvalue(), 0))
 

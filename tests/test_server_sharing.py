@@ -212,7 +212,7 @@ def test_encoder_requests_share_a_pass_but_not_a_failure(site, saved, monkeypatc
     with ThreadPoolExecutor(9) as pool:
         pool.submit(site.post, "embeddings", input="first")
         until(lambda: gate.calls)
-        replies = pool.map(lambda text: site.ask("/v1/embeddings", {"input": text}), texts)
+        replies = pool.map(lambda text: site.ask("/v1/embeddings", {"input": text, "normalize": False}), texts)
         queued(scheduler, 8)
         gate.open()
     assert len(gate.calls[1]) == 8

@@ -1,6 +1,6 @@
 """`mirada info`: a model's shape and abilities, or this installation's."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
@@ -11,6 +11,9 @@ from mirada.cli.rows import writes_json
 from mirada.cli.terminal import show
 from mirada.cli.viewing import deliver, label_language, saves_view
 from mirada.errors import InputError
+
+if TYPE_CHECKING:
+    from mirada.model import Model
 
 MOST_LISTED = 12
 
@@ -28,7 +31,7 @@ def info(
     if diagram:
         return _draw(output, model)
     with opened(output) as out:
-        facts = model.load("generate").info() if model.model else _installation(model.language)
+        facts = _without_weights(model).info() if model.model else _installation(model.language)
         if writes_json(output):
             show_json(facts, out)
         else:
@@ -39,7 +42,7 @@ def _draw(output: OutputFlags, model: ModelFlags) -> None:
     if not model.model:
         raise InputError("--diagram needs a model, as in: mirada info openai-community/gpt2 --diagram")
     saves_view(output)
-    view = model.load("generate").diagram()
+    view = _without_weights(model).diagram()
     view.language = label_language(model.language)
     deliver(
         view,
@@ -48,6 +51,19 @@ def _draw(output: OutputFlags, model: ModelFlags) -> None:
         lambda: {"parameters": view.parameters, "stacks": view.columns},
         lambda _: str(view),
     )
+
+
+def _without_weights(flags: ModelFlags) -> "Model":
+    """So that a model too large for this machine can still be described."""
+    from mirada.checkpoints import Checkpoint
+    from mirada.model import Model
+    from mirada.runtime.placement import Placement
+    from mirada.tasks.loaded import Loaded
+    from mirada.tasks.routing import Named
+
+    assert flags.model
+    placement = Placement.choose(flags.precision, flags.device, flags.threads)
+    return Model(Named(Loaded(Checkpoint(flags.model, flags.revision), placement, weights=False)))
 
 
 def _installation(language: str | None) -> dict[str, Any]:

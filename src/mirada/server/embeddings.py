@@ -3,10 +3,12 @@
 import base64
 from typing import Any
 
+import numpy as np
+
 from mirada.server.refusals import Refusal
 from mirada.server.served import Visit
 from mirada.server.task_fields import EmbeddingRequest, listed
-from mirada.tasks.embed import embed
+from mirada.tasks.embed import embed, normalised
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.reading import Tokenized
 
@@ -20,6 +22,9 @@ def embeddings(visit: Visit, asked: EmbeddingRequest) -> list[dict[str, Any]]:
     else:
         inputs = listed(given, model.sees_images)
     rows = embed(model, inputs, asked.truncate).astype("<f4")
+    if asked.normalize:
+        other = np.abs(np.linalg.norm(rows, axis=1) - 1) > 1e-5  # those that have length 1 keep their bits
+        rows[other] = normalised(rows[other])
     vectors = rows.tolist() if asked.encoding_format == "float" else [base64.b64encode(row).decode() for row in rows]
     return [{"object": "embedding", "embedding": vector} for vector in vectors]
 

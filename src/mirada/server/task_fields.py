@@ -58,6 +58,7 @@ class EmbeddingRequest(Asking):
     input: Texts | Ids | some(Ids) | Picture | some(Picture)  # type: ignore[valid-type]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, description="Only the model's own.")
+    normalize: bool = Field(True, description="To length 1, as OpenAI's are. Clients rank them by their dot product.")
     truncate: bool = False
 
 

@@ -24,8 +24,11 @@ TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
 
 
 class Loaded:
-    def __init__(self, checkpoint: Checkpoint, placement: Placement | None) -> None:
-        """With no placement there is no engine: training holds the weights, and prepares its input as tasks do."""
+    def __init__(self, checkpoint: Checkpoint, placement: Placement | None, weights: bool = True) -> None:
+        """With no placement there is no engine: training holds the weights, and prepares its input as tasks do.
+
+        Without `weights`, the model can be described but not run.
+        """
         self.checkpoint, self.name, self.context = checkpoint, checkpoint.name, checkpoint.design.context
         self.network: Any = checkpoint.network
         self.model_type: str = checkpoint.config.get("model_type")
@@ -33,7 +36,7 @@ class Loaded:
         self._stored_attention = self._attention()
         if placement is None:
             return
-        if placement.device.type == "cpu":
+        if weights and placement.device.type == "cpu":
             int8 = placement.precision == "int8"
             needed = (
                 sum(parameter.numel() for parameter in self.network.parameters()) if int8 else checkpoint.stored_bytes
@@ -41,7 +44,7 @@ class Loaded:
             require_memory(needed, self.name, "choose a smaller model" + ("" if int8 else ", or the precision int8"))
         kind = RecurrentEngine if self.recurrent else Engine
         self.engine: Engine = kind(self.network, self.context, placement, checkpoint.value)
-        self.engine.fill(checkpoint.weights())
+        self.engine.fill(checkpoint.weights() if weights else ())
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
