@@ -70,10 +70,10 @@ def test_texts_of_all_lengths_in_one_batch(saved):
     assert_close(gpu.embed(texts), cpu.embed(texts))
 
 
-@pytest.mark.parametrize("name", ["llama", "t5", "bert"])
-def test_traces_match(saved, name):
+@pytest.mark.parametrize(("name", "kind"), [("llama", "self"), ("t5", "encoder"), ("bert", "self")])
+def test_traces_match(saved, name, kind):
     cpu, gpu = both(saved(name)[0])
-    assert_close(gpu.trace("The cat sat").attention(), cpu.trace("The cat sat").attention())
+    assert_close(gpu.trace("The cat sat").attention(kind), cpu.trace("The cat sat").attention(kind))
 
 
 def test_edits_are_seen_and_saved(saved, tmp_path):
