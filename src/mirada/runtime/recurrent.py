@@ -13,7 +13,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mirada.decoding import Feed
 from mirada.errors import InputError, ResourceError
-from mirada.machine import free_memory
 from mirada.nn.recurrent import Memory
 from mirada.runtime.backends import torch_threads
 from mirada.runtime.engine import Engine
@@ -57,9 +56,9 @@ class RecurrentEngine(Engine):
         super().__init__(network, context, placement)
 
     @property
-    def cache_budget(self) -> int:
+    def _token_bytes(self) -> int:
         """A sequence takes about four vectors for each token of its source, which is about as long as its target."""
-        return free_memory() // 2 // (4 * 4 * self.network.width)
+        return 4 * 4 * self.network.width
 
     def fill(self, weights: Iterable[tuple[nn.Parameter, Tensor]]) -> None:
         super().fill(weights)
