@@ -1,0 +1,37 @@
+"""A call in which only some of the inputs fail. The others' results are kept."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mirada.errors import CheckpointError, InputError, MiradaError
+
+
+class FailedInputsError(InputError):
+    """`results` has a result for each input, or the error that it met. The message is the first error's."""
+
+    def __init__(self, results: list[Any]) -> None:
+        super().__init__(results)
+        self.results = results
+
+    def __str__(self) -> str:
+        return str(next(each for each in self.results if isinstance(each, MiradaError)))
+
+
+class UnavailableDefaultError(FailedInputsError, CheckpointError):
+    """Some inputs are in a language whose default model can't be loaded."""
+
+
+def all_or_raise(results: list[Any]) -> list[Any]:
+    if any(isinstance(each, CheckpointError) for each in results):
+        raise UnavailableDefaultError(results)
+    if any(isinstance(each, MiradaError) for each in results):
+        raise FailedInputsError(results)
+    return results
+
+
+def results_or_errors(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """What a task's call returns for a list, with an error in the place of each input that failed by itself."""
+    try:
+        return call(*arguments, **options)
+    except FailedInputsError as error:
+        return error.results
