@@ -130,7 +130,10 @@ class Model:
         return self._each("entities", text, lambda model, many, _: entities.entities(model, many))
 
     def answer(self, question: Any, context: Any, top: int = 1, **options: Any) -> Any:
-        """The `top` `Answer`s, best first. Decoding options are for models that write their answer."""
+        """The `top` `Answer`s, best first, or none if the model finds that the text has no answer.
+
+        Decoding options are for models that write their answer.
+        """
         pairs = paired(question, context)
         return self._each("answer", pairs, lambda model, many, _: answer.answer(model, many, top, options))
 

@@ -20,6 +20,8 @@ def describe(model: Loaded) -> dict[str, Any]:
         facts |= {"context": model.context, "vocabulary": len(model.embedding.tokens.weight)}
     if model.heads.keys() & {"sequence", "tokens", "patches", "objects"}:
         facts["labels"] = model.labels
+        if problem_type := model.checkpoint.config.get("problem_type"):
+            facts["problem_type"] = problem_type
     return facts | {
         "stored_as": str(model.checkpoint.dtype).removeprefix("torch."),
         "stored_bytes": model.checkpoint.stored_bytes,
