@@ -4,9 +4,12 @@ import ctypes
 import math
 import os
 import platform
+import re
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, lru_cache
 from pathlib import Path
 
 import psutil
@@ -16,30 +19,35 @@ from mirada.errors import ResourceError
 if sys.platform == "linux":
     import resource
 
-CGROUP = Path("/sys/fs/cgroup")
+PROCESS = Path("/proc/self")
+CGROUP_MOUNT = re.compile(r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$", re.MULTILINE)  # a line of mountinfo
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 
 
 def usable_cores() -> int:
-    """Physical cores, within the affinity mask and a container's quota. A core's second thread adds no arithmetic."""
+    """Physical cores, within the affinity mask and any cgroup's quota. A core's second thread adds no arithmetic."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    quota = _cgroup("cpu.max")
-    if quota and quota[0] != "max":
-        limits.append(math.ceil(int(quota[0]) / int(quota[1])))
+    for group in _cgroups(PROCESS, "cpu"):
+        quota = _read(group / "cpu.max") or _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")
+        if numbers := re.fullmatch(r"(\d+)\s+(\d+)\s*", quota):  # no limit is "max" in version 2, and -1 in version 1
+            limits.append(math.ceil(int(numbers[1]) / int(numbers[2])))
     return min(limits)
 
 
 def free_memory() -> int:
-    """Bytes that can be allocated without swapping, within a container's limit and that of `ulimit -v`."""
-    free = psutil.virtual_memory().available
+    """Bytes that can be allocated without swapping, within any cgroup's limit and that of `ulimit -v`."""
+    free = (memory := psutil.virtual_memory()).available
     if sys.platform == "linux" and (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        free = min(free, max(0, cap - psutil.Process().memory_info().vms))
-    limit, usage = _cgroup("memory.max"), _cgroup("memory.stat")
-    if limit and limit[0] != "max" and "anon" in usage:
-        free = min(free, int(limit[0]) - int(usage[usage.index("anon") + 1]))
-    return int(free)
+        free = min(free, cap - psutil.Process().memory_info().vms)
+    for group, limit in _memory_limits(PROCESS, int(time.monotonic())).items():
+        if limit < memory.total:  # version 1 writes "no limit" as a huge number
+            usage = _memory_statistics(group)
+            # The files that a group has cached count against its limit too, but the system drops those when it must.
+            held = ("total_rss", "total_shmem") if "total_rss" in usage else ("anon", "shmem")
+            free = min(free, limit - sum(usage.get(name, 0) for name in held))
+    return max(0, int(free))
 
 
 def require_memory(needed: int, what: str, advice: str) -> None:
@@ -71,6 +79,50 @@ def size(count: int) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"
 
 
-def _cgroup(name: str) -> list[str]:
-    path = CGROUP / name
-    return path.read_text().split() if path.exists() else []
+@cache
+def _cgroups(process: Path, controller: str) -> list[Path]:
+    """The folders of the process's cgroup and of those around it, in version 1 or 2. A limit on any of them binds."""
+    places = {}  # version 2 has one tree, whose list of controllers is empty
+    for names, place in re.findall(r"^\d+:(.*?):(.*)$", _read(process / "cgroup"), re.MULTILINE):
+        places |= dict.fromkeys(names.split(","), Path(place))
+    folders = []
+    for root, mount, kind, options in CGROUP_MOUNT.findall(_read(process / "mountinfo")):
+        name = "" if kind == "cgroup2" else controller
+        if name in places and name in ("", *options.split(",")):
+            # A container sees only its own branch of the tree, so its place is named from above the mount's root.
+            root, mount, place = _unescaped(root), _unescaped(mount), places[name]
+            inner = place.relative_to(root) if place.is_relative_to(root) and ".." not in place.parts else Path()
+            folders += [mount / each for each in (inner, *inner.parents)]
+    return folders
+
+
+@lru_cache(1)
+def _memory_limits(process: Path, second: int) -> dict[Path, int]:
+    """Read again each second: a limit can be changed while we run, but a decoding loop may ask at every step."""
+    found = {}
+    for group in _cgroups(process, "memory"):
+        limits = [_read(group / name).strip() for name in ("memory.max", "memory.high", "memory.limit_in_bytes")]
+        if limits[-1]:  # version 1 also tells of a limit that is set above the branch which a container sees
+            limits.append(str(_memory_statistics(group).get("hierarchical_memory_limit")))
+        if numbers := [int(limit) for limit in limits if limit.isdigit()]:
+            found[group] = min(numbers)
+    return found
+
+
+def _memory_statistics(group: Path) -> dict[str, int]:
+    return {
+        name: int(value) for name, value in re.findall(r"^(\w+) (\d+)$", _read(group / "memory.stat"), re.MULTILINE)
+    }
+
+
+def _unescaped(path: str) -> Path:
+    """The list of mounts writes a space or a backslash in octal."""
+    return Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), path))
+
+
+def _read(file: Path) -> str:
+    """Empty where the system has no such file, or hides it."""
+    try:
+        return os.fsdecode(file.read_bytes())
+    except OSError:
+        return ""
