@@ -100,10 +100,7 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     shards: list[list[str]] = []
     total = 0
     for shard in _shards(tensors):
-        try:
-            save_file(shard, folder / str(len(shards)), metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
+        write_safetensors(folder / str(len(shards)), shard)
         shards.append(list(shard))
         total += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
@@ -114,6 +111,18 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
         places = {tensor: name for name, shard_names in zip(names, shards, strict=True) for tensor in shard_names}
         index = {"metadata": {"total_size": total}, "weight_map": places}
         (folder / WEIGHT_NAMES[1]).write_text(json.dumps(index, indent=2))
+
+
+def write_safetensors(file: Path, tensors: dict[str, Tensor]) -> None:
+    """With the permissions that any new file gets here. The library renames a private temporary file into place."""
+    file.touch()  # asking for the umask would mean changing it, under other threads
+    mode = file.stat().st_mode
+    try:
+        save_file(tensors, file, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    if file.stat().st_mode != mode:  # a file system without permissions may refuse the call
+        file.chmod(mode)
 
 
 def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
