@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import socket
 import threading
 import time
 from contextlib import closing, contextmanager
@@ -12,6 +11,7 @@ import uvicorn
 
 from mirada.server import Access
 from mirada.server.api import api_application
+from mirada.server.listener import listen
 from mirada.server.served import Models
 
 LETTERS = {"suppress_tokens": list(range(94, 263))}  # the tiny models then write a character for each token
@@ -48,8 +48,7 @@ class Site:
 
 @contextmanager
 def serving(models, access=None):
-    with closing(Models(models)) as served, socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with closing(Models(models)) as served, listen(Access(), 0) as listener:
         app = api_application(served, access or Access())
         server = uvicorn.Server(uvicorn.Config(app, log_level="critical", ws="none"))
         (thread := threading.Thread(target=server.run, args=[[listener]])).start()

@@ -3,11 +3,15 @@
 import http.client
 import io
 import json
+import queue
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 from xml.etree import ElementTree
 
 import numpy as np
@@ -19,10 +23,12 @@ from playwright.sync_api import expect, sync_playwright
 
 import mirada
 from mirada import views
-from mirada.lab import lab_application
+from mirada.lab import lab_application, opened_in_browser
+from mirada.server import TokenAccess
 from mirada.views import attention_view
 
 HOSTILE = "</script><img src=x onerror=alert(1)><!--\u2028&amp;{n}"
+ACCESS = TokenAccess()
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (60, 80, 3), np.uint8))
 ALL_WEIGHTS = """kind => {
   const maps = app.sections.attention.kinds.find((each) => each.kind === kind);
@@ -54,7 +60,7 @@ def browser():
 
 @pytest.fixture
 def visit(browser, tmp_path):
-    """Opens a view, or an address."""
+    """Opens a view, or the lab's address."""
     page, problems, own = browser.new_page(viewport={"width": 1100, "height": 1500}), [], ["data:", "blob:", "about:"]
     page.set_default_timeout(20_000)
     # Chromium logs the status with which the lab refuses an input.
@@ -65,7 +71,7 @@ def visit(browser, tmp_path):
 
     def go(what, **options):
         own.append(what if isinstance(what, str) else what.save(tmp_path / f"{len(own)}.html", **options).as_uri())
-        page.goto(own[-1])
+        page.goto(own[-1] + ACCESS.query * isinstance(what, str))
         return page
 
     yield go
@@ -192,7 +198,8 @@ def test_a_notebooks_output_fits_its_frame_to_the_view(visit, llama):
 @pytest.fixture(scope="module")
 def lab(saved):
     """The port of a lab whose models are the tiny ones."""
-    app = lab_application(lambda name: mirada.load(name, threads=1), str(saved("llama")[0]), tokenizers=("./none",))
+    first = str(saved("llama")[0])
+    app = lab_application(lambda name: mirada.load(name, threads=1), ACCESS, first, tokenizers=("./none",))
     server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=0, log_level="error"))
     listener = server.config.bind_socket()
     listener.listen()
@@ -252,10 +259,10 @@ def test_the_lab_changes_models(visit, lab, saved):
     expect(control(page, "rollout")).to_be_visible()
 
 
-def ask(port, path="/api/model", body='{"model": "./nowhere"}', **headers):
+def ask(port, path="/api/model", body='{"model": "./nowhere"}', query=ACCESS.query, **headers):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
     headers = {"Content-Type": "application/json"} | {name.replace("_", "-"): value for name, value in headers.items()}
-    connection.request("POST" if body else "GET", path, body, headers)
+    connection.request("POST" if body else "GET", path + query, body, headers)
     response = connection.getresponse()
     text = response.read()
     connection.close()
@@ -274,6 +281,32 @@ def test_only_the_labs_own_page_can_drive_it(lab):
     assert ask(lab, "/", None)[1]["Content-Security-Policy"] == "frame-ancestors 'none'"
 
 
+@pytest.mark.parametrize("query", ["", "?token=", "?token=%C3%A9%FF", ACCESS.query[:-1], ACCESS.query + "0"], ids=len)
+def test_without_the_token_the_lab_shows_and_loads_nothing(lab, saved, query):
+    folder = str(saved("llama")[0])
+    asked = json.dumps({"model": folder, "text": "a", "options": {}, "tokenizers": [folder]})
+    requests = [(f"/api/{part}", asked) for part in ("model", "trace", "decoding", "tokens")]
+    for path, body in [*requests, ("/", None), ("/docs", None), ("/health", None)]:
+        status, message = ask(lab, path, body, query)
+        assert status == 403 and "with its token" in message
+
+
+def test_the_browser_gets_the_token_from_a_private_file_and_not_from_its_command_line(browser, lab, monkeypatch):
+    opened, address = queue.SimpleQueue(), f"http://127.0.0.1:{lab}/{ACCESS.query}"
+    monkeypatch.setattr("webbrowser.open", opened.put)
+    with opened_in_browser(address), browser.new_page() as page:
+        argument = opened.get(timeout=30)
+        file = Path(url2pathname(urlsplit(argument).path))
+        assert ACCESS.query[-20:] not in argument
+        assert sys.platform == "win32" or not file.parent.stat().st_mode & 0o077
+        page.goto(argument, wait_until="commit")
+        page.wait_for_url(address)
+        page.reload()
+        expect(control(page, "text")).to_be_visible()
+        assert not page.context.cookies()
+    assert not file.parent.exists()
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_the_command_serves_until_interrupted(lab, capsys):
     from mirada.cli import run
@@ -283,8 +316,9 @@ def test_the_command_serves_until_interrupted(lab, capsys):
         [sys.executable, "-m", "mirada", "lab", "--port", "0"], stderr=subprocess.PIPE, text=True
     ) as process:
         try:
-            address = process.stderr.readline().split()[4]
-            assert address.startswith("http://127.0.0.1:") and ask(int(address[17:-1]), "/", None)[0] == 200
+            address = urlsplit(process.stderr.readline().split()[4])
+            assert address.hostname == "127.0.0.1" and ask(address.port, "/", None, f"?{address.query}")[0] == 200
+            assert ask(address.port, "/", None)[0] == 403  # the token of another start
         finally:
             process.send_signal(signal.SIGINT)
         assert process.wait(30) == 130 and not process.stderr.read()

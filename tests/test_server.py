@@ -183,6 +183,7 @@ def test_embeddings(site, models):
     assert checked(types.CreateEmbeddingResponse, raw).usage.prompt_tokens > 710
     for given, rows in ((texts, expected), (wrapped, expected[::2]), (bare, expected[::2]), (bare[0], expected[:1])):
         for form in ({}, {"encoding_format": "float"}):  # the client asks for base64 by itself
+            form["extra_body"] = {"model_token_ids": given is not texts}
             reply = site.client.embeddings.create(model="bert", input=given, dimensions=expected.shape[1], **form)
             np.testing.assert_array_equal(np.float32([each.embedding for each in reply.data]), rows)
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -25,6 +26,7 @@ TRANSLATOR, FOR_PICTURES = "google-t5/t5-small", "google/vit-base-patch16-224"
 USUAL_PAGE, USUAL_PORT = Path("mirada.html"), 7340
 VIEWS = "overview, head, steps, alignment, picture, layers, tokens, merges, positions or diagram"
 MOST_JSON_WEIGHTS = 20_000_000
+LAB_SHUTDOWN_SECONDS = 2
 
 InputFile = Annotated[Path | None, flag("--input", "-i", help="A text file, which is read whole.")]
 
@@ -150,13 +152,10 @@ def lab(
     port: Annotated[int, Option(min=0, max=65535, help="0 is any that is free.")] = USUAL_PORT,
     open: Annotated[bool | None, flag(help="Open the page in a browser.  [default: from a terminal]")] = None,
 ) -> None:
-    """Serve a page, to this machine only, where every view follows the model, text and sliders that you choose."""
-    import threading
-    import webbrowser
-
-    from mirada.lab import lab_application
+    """Serve a page, to you only, where every view follows the model, text and sliders that you choose."""
+    from mirada.lab import lab_application, opened_in_browser
     from mirada.runtime.placement import Placement
-    from mirada.server import serve
+    from mirada.server import TokenAccess, serve
 
     Placement.choose(model.precision, model.device, model.threads)  # refuses now, not in the page
 
@@ -164,8 +163,11 @@ def lab(
         return replace(model, model=name, revision=model.revision if name == model.model else None).load("generate")
 
     def ready(address: str) -> None:
-        tell(f"The lab is at {address} (Ctrl-C stops it).")
+        tell(f"The lab is at {address}{access.query} (Ctrl-C stops it).")
         if sys.stderr.isatty() if open is None else open:
-            threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
+            stack.enter_context(opened_in_browser(address + access.query))
 
-    serve(lab_application(load, model.model or ENGLISH, label_language(model.language)), port, ready)
+    access = TokenAccess()
+    app = lab_application(load, access, model.model or ENGLISH, label_language(model.language))
+    with ExitStack() as stack:
+        serve(app, access, port, ready, LAB_SHUTDOWN_SECONDS)

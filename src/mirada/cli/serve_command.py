@@ -12,6 +12,7 @@ from mirada.cli.flags import Device, ModelFlags, Precision, Threads, flag
 from mirada.cli.terminal import tell
 from mirada.errors import InputError
 
+SHUTDOWN_SECONDS = 25  # Kubernetes kills a process 30 seconds after SIGTERM
 SWITCH_SECONDS = 0.0005  # a step takes the interpreter back dozens of times, and by default each may wait 5 ms
 
 
@@ -26,12 +27,15 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, flag(help="A site whose pages may call the API, as in https://example.org. May be repeated.")
     ] = None,
+    shutdown_timeout: Annotated[
+        int, Option(min=0, max=86_400, help="The seconds that running requests get after SIGTERM or Ctrl-C.")
+    ] = SHUTDOWN_SECONDS,
     language: Annotated[str | None, flag(help="en, es or ca, for the default model.  [default: en]")] = None,
     precision: Precision = "float32",
     device: Device = "auto",
     threads: Threads = None,
 ) -> None:
-    """Serve models over an OpenAI-compatible API. SIGTERM or Ctrl-C lets running requests finish."""
+    """Serve models over an OpenAI-compatible API."""
     from mirada.inputs import languages
     from mirada.server import Access
     from mirada.server import serve as listen
@@ -51,7 +55,7 @@ def serve(
 
     sys.setswitchinterval(SWITCH_SECONDS)
     with closing(Models(loaded)) as models, suppress(KeyboardInterrupt):
-        listen(api_application(models, access), port, ready, access, patience=None)
+        listen(api_application(models, access), access, port, ready, shutdown_timeout)
 
 
 def _by_name(sources: list[str], aliases: list[str]) -> dict[str, str]:

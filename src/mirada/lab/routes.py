@@ -18,7 +18,7 @@ from mirada.errors import InputError, MiradaError
 from mirada.looking.choices import layer_numbers
 from mirada.looking.explanation import Explanation
 from mirada.model import Model
-from mirada.server import new_application
+from mirada.server import TokenAccess, new_application
 from mirada.views import page
 from mirada.views.tokens_view import MOST_TOKENIZERS
 
@@ -84,9 +84,13 @@ class Bench:
 
 
 def lab_application(
-    load: Callable[[str], Model], first: str, language: str | None = None, tokenizers: tuple[str, ...] = TOKENIZERS
+    load: Callable[[str], Model],
+    access: TokenAccess,
+    first: str,
+    language: str | None = None,
+    tokenizers: tuple[str, ...] = TOKENIZERS,
 ) -> FastAPI:
-    app, bench = new_application(LARGEST_REQUEST), Bench(load)
+    app, bench = new_application(LARGEST_REQUEST, access), Bench(load)
     html = page.build(
         "", {}, {"tab": "overview"}, language, {"model": first, "models": MODELS, "tokenizers": tokenizers}
     )

@@ -1,6 +1,7 @@
 """The API that `mirada serve` answers, and what it shares with the lab: a FastAPI application behind guards."""
 
-from mirada.server.access import Access
-from mirada.server.application import new_application, serve
+from mirada.server.access import Access, TokenAccess
+from mirada.server.application import new_application
+from mirada.server.listener import serve
 
-__all__ = ["Access", "new_application", "serve"]
+__all__ = ["Access", "TokenAccess", "new_application", "serve"]

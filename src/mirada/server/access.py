@@ -4,11 +4,12 @@ import hashlib
 import hmac
 import ipaddress
 import re
+import secrets
 import socket
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers
+from starlette.requests import Request
 
 from mirada.errors import InputError, first_line
 from mirada.server.refusals import Refusal
@@ -41,17 +42,39 @@ class Access:
         self.has_key, self._key = key is not None, _digest(key or "")
         self._names = {urlsplit(origin).hostname for origin in self.origins if origin != "*"}  # for a reverse proxy
 
-    def check(self, path: str, headers: Headers) -> None:
-        host, origin = headers.get("host", "").lower(), headers.get("origin")
+    def check(self, request: Request) -> None:
+        host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
         name = re.sub(r":\d{1,5}$", "", host)  # any port, for tunnels
         if self._local and not LOOPBACK.fullmatch(name) and name not in self._names:  # a name made to resolve here
             raise Refusal("This server answers only at localhost", 403)
         if origin is not None and not {origin.lower(), "*"} & {f"http://{host}", *self.origins}:
             raise Refusal("This server answers only its own pages", 403)
-        if self.has_key and not WITHOUT_KEY.fullmatch(path):
-            scheme, _, shown = headers.get("authorization", "").partition(" ")
-            if not hmac.compare_digest(_digest(shown.strip()), self._key) or scheme.lower() != "bearer":
+        self._authenticate(request)
+
+    def _authenticate(self, request: Request) -> None:
+        if self.has_key and not WITHOUT_KEY.fullmatch(request.scope["path"]):
+            scheme, _, shown = request.headers.get("authorization", "").partition(" ")
+            if not self._is_key(shown.strip()) or scheme.lower() != "bearer":
                 raise Refusal("Send the API key, as Authorization: Bearer KEY", 401, code="invalid_api_key")
+
+    def _is_key(self, shown: str) -> bool:
+        return hmac.compare_digest(_digest(shown), self._key)
+
+
+class TokenAccess(Access):
+    """For a page on loopback, which the machine's other users can reach too. Every address must hold the token.
+
+    A cookie would not do: a browser sends it to every port of the host, and so to those users' own servers.
+    """
+
+    def __init__(self) -> None:
+        token = secrets.token_hex(24)
+        super().__init__(key=token)
+        self.query = f"?token={token}"
+
+    def _authenticate(self, request: Request) -> None:
+        if not self._is_key(request.query_params.get("token", "")):
+            raise Refusal("Open the address that the command printed, with its token. Each start has a new one", 403)
 
 
 def _digest(key: str) -> bytes:

@@ -1,30 +1,21 @@
-"""An application behind its guards, whose errors are JSON, and the server that runs it."""
+"""An application behind its guards, whose errors are JSON."""
 
-import asyncio
-import logging
-import os
-import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from mirada.errors import MiradaError, ResourceError
+from mirada.errors import MiradaError
 from mirada.server.access import Access
 from mirada.server.guards import Guards
 from mirada.server.refusals import Refusal, Shape, one_line, response
 
-KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none is closed as they reuse it
 
-
-def new_application(
-    largest_body: int, access: Access | None = None, shape: Shape = one_line, app: FastAPI | None = None
-) -> FastAPI:
-    app, access = app or FastAPI(openapi_url=None), access or Access()
+def new_application(largest_body: int, access: Access, shape: Shape = one_line, app: FastAPI | None = None) -> FastAPI:
+    app = app or FastAPI(openapi_url=None)
     app.add_middleware(Guards, access=access, largest_body=largest_body, shape=shape)
     if access.origins:
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
@@ -64,38 +55,3 @@ def _malformed(fault: Mapping[str, Any]) -> Refusal:
 
 def _names_type(part: str) -> bool:
     return part in ("str", "int", "bool", "constrained-str", "constrained-int") or "[" in part or part[:1].isupper()
-
-
-def serve(
-    app: FastAPI, port: int, ready: Callable[[str], object], access: Access | None = None, patience: int | None = 2
-) -> None:
-    """Until interrupted, and then for up to `patience` seconds while requests finish.
-
-    Port 0 is any that is free. `ready` gets the address once connections are accepted.
-    """
-    access = access or Access()
-    try:
-        listener = socket.create_server((access.address, port), family=access.family, backlog=2048)
-    except OSError as error:
-        place, reason = f"port {port} of {access.address}", os.strerror(error.errno or 0)
-        raise ResourceError(f"Can't listen on {place} ({reason}); choose another with --port") from None
-    with listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a token may wait 40 ms for the next
-        host = f"[{access.address}]" if access.family == socket.AF_INET6 else access.address
-        ready(f"http://{host}:{listener.getsockname()[1]}/")
-        config = uvicorn.Config(
-            app,
-            log_level="warning",
-            ws="none",
-            lifespan="off",
-            proxy_headers=False,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=patience,
-        )
-        logging.getLogger("uvicorn.error").addFilter(_is_not_cancellation)
-        uvicorn.Server(config).run([listener])
-
-
-def _is_not_cancellation(record: logging.LogRecord) -> bool:
-    """A forced stop cancels the running requests, which is no fault to show a traceback for."""
-    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))

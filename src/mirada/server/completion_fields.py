@@ -1,14 +1,18 @@
 """The requests of OpenAI's two routes that write text."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
 from mirada.server import limits
-from mirada.server.fields import Ids, Strict, Width, Writing, some
+from mirada.server.fields import Ids, ModelTokenIds, Strict, Width, Writing, some
 from mirada.server.refusals import Refusal
 
 USUAL_COMPLETION = 16  # tokens, as OpenAI publishes
+OPENAI_MODEL = re.compile(
+    r"ft:.*|((chat)?gpt-[3-9].*)|o\d(-.*)?|((text|code)-)?(ada|babbage|curie|cushman|davinci)(-(\d+|codex))?"
+)
 Count = Annotated[int, Field(ge=0)]
 Likeliest = Annotated[int, Field(ge=0, le=limits.LIKELIEST)]
 
@@ -36,9 +40,12 @@ class Completing(Writing):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat(type="text")
+    model_token_ids: ModelTokenIds = False
 
     def options(self) -> dict[str, Any]:
         asked = super().options()
+        if asked.get("logit_bias"):
+            self._check_tokenizer("logit_bias")
         _merge(asked, "max_new_tokens", "max_tokens", self.max_tokens)
         _merge(asked, "num_return_sequences", "n", self.n)
         if (form := self.response_format).type == "json_schema" and form.json_schema is None:
@@ -52,6 +59,15 @@ class Completing(Writing):
     def likeliest(self) -> int | None:
         """How many alternatives to list for each token, if log-probabilities are wanted."""
         raise NotImplementedError
+
+    def _check_tokenizer(self, field: str) -> None:
+        """Clients of these routes choose their tokenizer by the model's name, so an alias can mislead them."""
+        if OPENAI_MODEL.fullmatch(self.model or "") and not self.model_token_ids:
+            message = (
+                f"{field} holds token ids, but {self.model} is another model here, without OpenAI's tokenizer. "
+                'Send only text, or use this model\'s own tokenizer and add "model_token_ids": true'
+            )
+            raise Refusal(message, field=field, code="foreign_token_ids")
 
 
 class CompletionRequest(Completing):
@@ -74,7 +90,10 @@ class CompletionRequest(Completing):
 
     def prompts(self) -> list[Any]:
         one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
-        return [self.prompt] if one else list(self.prompt)
+        prompts = [self.prompt] if one else list(self.prompt)
+        if not isinstance(prompts[0], str):
+            self._check_tokenizer("prompt")
+        return prompts
 
 
 class TextPart(Strict):

@@ -12,12 +12,21 @@ from mirada.tasks.embed import embed, normalised
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.reading import Tokenized
 
+# Nothing in the ids shows which tokenizer made them, and LangChain uses OpenAI's whatever the model.
+FOREIGN_IDS = (
+    "The input is token ids, and those of another tokenizer, such as OpenAI's, would give wrong vectors. "
+    "Send text: give LangChain's OpenAIEmbeddings check_embedding_ctx_length=False. "
+    'If the ids come from this model\'s own tokenizer, add "model_token_ids": true'
+)
+
 
 def embeddings(visit: Visit, asked: EmbeddingRequest) -> list[dict[str, Any]]:
     model, given = visit.loaded, asked.input
     if asked.dimensions not in (None, size := embed(model, [], False).shape[1]):
         raise Refusal(f"{model.name} gives only {size} dimensions", 400, "dimensions", "unsupported_parameter")
     if isinstance(given, list) and isinstance(given[0], int | list) and not model.sees_images:
+        if not asked.model_token_ids:
+            raise Refusal(FOREIGN_IDS, field="input", code="foreign_token_ids")
         inputs = [_unwrapped(model, ids) for ids in ([given] if isinstance(given[0], int) else given)]
     else:
         inputs = listed(given, model.sees_images)

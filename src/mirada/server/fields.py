@@ -1,5 +1,7 @@
 """What all requests have in common: the model, the decoding options, and the fields that change nothing."""
 
+import hashlib
+import json
 from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -35,11 +37,19 @@ class Strict(BaseModel):
 
 class Asking(Strict):
     ignored = (
-        *("user", "safety_identifier", "metadata", "store", "service_tier"),  # for OpenAI's own records
-        *("prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_prompt"),  # speed
+        *("metadata", "store", "service_tier"),  # for OpenAI's own records
+        *("prediction", "prompt_cache_options", "prompt_cache_retention", "cache_prompt"),  # speed
         "parallel_tool_calls",
     )
     model: str | None = Field(None, description="One of /v1/models; by default, the first that can do the task.")
+    user: str | int | None = Field(None, description="Cached prompts are shared only where this is the same.")
+    safety_identifier: str | int | None = Field(None, description="The same as user.")
+    prompt_cache_key: str | int | None = Field(None, description="The same as user.")
+
+    @property
+    def cache_scope(self) -> bytes:
+        """Whose cached prompts the request may reuse. A digest, because it is kept for as long as they are."""
+        return hashlib.sha256(json.dumps([self.user, self.safety_identifier, self.prompt_cache_key]).encode()).digest()
 
 
 def some(kind: Any, most: int = limits.INPUTS, least: int = 1) -> Any:
@@ -50,6 +60,7 @@ def some(kind: Any, most: int = limits.INPUTS, least: int = 1) -> Any:
 Width = Annotated[int, Field(ge=1, le=limits.WIDTH)]
 Stop = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
 Ids: Any = some(int, limits.VALUES)
+ModelTokenIds = Annotated[bool, Field(description="Says that the token ids come from this model's own tokenizer.")]
 Banned: Any = some(int, limits.BANNED, least=0)
 # Options checks the ranges. These are the forms in JSON, and the limits that are lower for a shared model.
 FORMS: dict[Any, Any] = {

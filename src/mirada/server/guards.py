@@ -3,7 +3,6 @@
 import asyncio
 
 import numpy as np
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -26,8 +25,8 @@ class Guards:
         posted = scope["method"] == "POST"
         self._inside += posted
         try:
-            self._access.check(scope["path"], Headers(scope=scope))
-            receive = _replaying(await self._body(Request(scope, receive)), receive) if posted else receive
+            self._access.check(request := Request(scope, receive))
+            receive = _replaying(await self._body(request), receive) if posted else receive
         except Refusal as refusal:
             await response(refusal, self._shape)(scope, receive, send)
         except ClientDisconnect:

@@ -2,6 +2,7 @@
 
 BODY = 16_000_000  # bytes
 BODY_SECONDS = 60
+UNREAD_SECONDS = 300  # for which a client may take none of an answer that is waiting for it
 NESTING, VALUES = 64, 1_000_000  # of a body's JSON
 REQUESTS = 256  # running or waiting at once
 INPUTS = 2048  # prompts times n, texts, pictures or masks in one request

@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field
 
 from mirada.model import Model
 from mirada.server import limits
-from mirada.server.fields import Asking, Ids, Strict, Writing, check_amount, some
+from mirada.server.fields import Asking, Ids, ModelTokenIds, Strict, Writing, check_amount, some
 from mirada.server.refusals import Refusal
 from mirada.tasks.classify import HYPOTHESES
 from mirada.tasks.prompts import paired
@@ -56,6 +56,7 @@ def _length(text: str | tuple[str, str]) -> int:
 class EmbeddingRequest(Asking):
     model_config = example(input="The kettle is on.")
     input: Texts | Ids | some(Ids) | Picture | some(Picture)  # type: ignore[valid-type]
+    model_token_ids: ModelTokenIds = False
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, description="Only the model's own.")
     normalize: bool = Field(True, description="To length 1, as OpenAI's are. Clients rank them by their dot product.")

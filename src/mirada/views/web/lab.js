@@ -37,13 +37,14 @@ const openPart = () => (modelIsReady() ? PART_OF[VIEWS[state.tab].section] : "mo
 const lacksPicture = () => openPart() === "trace" && facts.pictures && !inputs.picture;
 
 // One request at a time. When it returns, whatever has changed meanwhile is asked for next.
+// Each carries the query of the page's own address, which holds the token.
 async function follow() {
   const part = openPart();
   const asked = question(part);
   if (busy || answered[part]?.question === asked || lacksPicture()) return;
   setBusy(true, part);
   const model = inputs.model;
-  const answer = await fetch(`api/${part}`, { method: "POST", headers: { "Content-Type": "application/json" }, body: asked })
+  const answer = await fetch(`api/${part}${location.search}`, { method: "POST", headers: { "Content-Type": "application/json" }, body: asked })
     .then((response) => response.json(), () => ({ error: t("lab.unreachable") }))
     .catch(() => ({ error: t("lab.failed") }));
   setBusy(false);
