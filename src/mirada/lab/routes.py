@@ -20,7 +20,7 @@ from mirada.looking.explanation import Explanation
 from mirada.model import Model
 from mirada.server import TokenAccess, new_application
 from mirada.views import page
-from mirada.views.tokens_view import MOST_TOKENIZERS
+from mirada.views.token_splits import MOST_TOKENIZERS
 
 MODELS = [
     "openai-community/gpt2",

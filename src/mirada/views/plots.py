@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -16,9 +16,6 @@ from matplotlib.patches import FancyBboxPatch
 from mirada.errors import InputError
 from mirada.inputs.pieces import visible
 from mirada.views.page import numerals
-
-if TYPE_CHECKING:
-    from mirada.views.positions_view import Table
 
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#b8bfc9"
 SEQUENTIAL = LinearSegmentedColormap.from_list("mirada", ["#ffffff", "#b9dcf2", "#4a9fd8", "#0b5ea8", "#082b57"])
@@ -99,18 +96,21 @@ class Plot:
             panel.axis("off")
         lit.set_title(title)
 
-    def positions(self, table: "Table", dimensions: list[int]) -> None:
-        bias, words = table.kind == "bias", self.words
+    def positions(
+        self, table: np.ndarray, kind: str, first: int, similarity: np.ndarray, dimensions: list[int]
+    ) -> None:
+        """`first` is the position, or for a bias the distance, of the table's first row."""
+        bias, words = kind == "bias", self.words
         row, column = ("distance", "head") if bias else ("position", "dimension")
         self.figure.set_size_inches(11, 7.5)
         panels = self.figure.subplot_mosaic("t;c" if bias else "ts;cc", height_ratios=[3, 2])
-        places = np.arange(len(table.values)) + table.first
-        image = self._image(panels["t"], table.values, words["positions." + table.kind], (row, column))
-        image.set_extent((-0.5, table.values.shape[1] - 0.5, places[-1] + 0.5, places[0] - 0.5))
+        places = np.arange(len(table)) + first
+        image = self._image(panels["t"], table, words["positions." + kind], (row, column))
+        image.set_extent((-0.5, table.shape[1] - 0.5, places[-1] + 0.5, places[0] - 0.5))
         if not bias:
-            self._image(panels["s"], table.similarity(), words["positions.similarity"], (row, row))
+            self._image(panels["s"], similarity, words["positions.similarity"], (row, row))
         for dimension, (colour, dashes) in zip(dimensions, CURVES, strict=False):
-            panels["c"].plot(places, table.values[:, dimension], dashes, color=colour, label=str(dimension))
+            panels["c"].plot(places, table[:, dimension], dashes, color=colour, label=str(dimension))
         panels["c"].set_xlabel(words[row])
         panels["c"].legend(title=words[column], loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 

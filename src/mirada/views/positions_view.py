@@ -65,7 +65,7 @@ class Positions(View):
 
     def draw(self, plot: "Plot") -> None:
         table = self.tables[0]
-        plot.positions(table, self._curves(table))
+        plot.positions(table.values, table.kind, table.first, table.similarity(), self._curves(table))
 
     def _curves(self, table: Table) -> list[int]:
         width = table.values.shape[1]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from mirada.errors import InputError, MiradaError
 from mirada.storage import as_path, new_file
-from mirada.views import page
+from mirada.views.page import build, framed, words
 
 if TYPE_CHECKING:
     from mirada.views.plots import Plot
@@ -45,7 +45,7 @@ class View(ABC):
 
     def html(self, language: str | None = None) -> str:
         """A whole page, which needs no other file and no network."""
-        return page.build(self.title, self.sections(), {**self.start, "tab": self.tab}, language or self.language)
+        return build(self.title, self.sections(), {**self.start, "tab": self.tab}, language or self.language)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False, language: str | None = None) -> Path:
         """As a page or a picture, by the name's ending: .html, .png or .svg."""
@@ -55,9 +55,9 @@ class View(ABC):
             if ending in PAGES:
                 temporary.write_text(self.html(language), encoding="utf-8")
             else:
-                from mirada.views.plots import saved_plot
+                from mirada.views.plots import saved_plot  # Matplotlib is slow to import
 
-                with saved_plot(temporary, ending, page.words(language or self.language or "en")) as plot:
+                with saved_plot(temporary, ending, words(language or self.language or "en")) as plot:
                     self.draw(plot)
         return path
 
@@ -70,7 +70,7 @@ class View(ABC):
 
     def _repr_html_(self) -> str:
         try:
-            return page.framed(self.html())
+            return framed(self.html())
         except MiradaError as error:  # a notebook would print a traceback
             return f"<p>{html.escape(str(error))}</p>"
 
