@@ -72,6 +72,35 @@ def test_the_older_falcon_config(saved, name, model_type, tmp_path):
     assert_close(model.logits(ids), reference_logits(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "new"), ids))
 
 
+@pytest.mark.parametrize("kinds", [["full", "sliding"], ["full", "full"]])
+def test_mistral_has_its_window_only_in_the_layers_that_it_names(saved, tmp_path, kinds):
+    layer_types = [f"{kind}_attention" for kind in kinds]
+    folder, ids = tiny.edited(saved("mistral")[0], tmp_path, layer_types=layer_types), random_ids(150)
+    expected = reference_logits(hf.AutoModelForCausalLM.from_pretrained(folder), ids)
+    assert np.abs(expected - reference_logits(saved("mistral")[1], ids)).max() > 0.01
+    assert_close(mirada.load(folder).logits(ids), expected)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "phi3", "gpt2", "falcon"])
+def test_a_decoder_that_is_not_causal_is_an_encoder(saved, tmp_path, name):
+    folder, ids = tiny.edited(saved(name)[0], tmp_path / "in", is_causal=False), random_ids(150)
+    with torch.no_grad():
+        reference = hf.AutoModel.from_pretrained(folder, attn_implementation="eager")
+        expected = reference(torch.tensor([ids]), use_cache=False).last_hidden_state[0].numpy()
+    model = mirada.load(folder)
+    assert_close(model.logits(ids), expected)
+    with pytest.raises(mirada.InputError, match="can't do generate"):
+        model.generate("a")
+    model.save(tmp_path / "out")
+    assert not any(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)[1].values())
+    np.testing.assert_array_equal(mirada.load(tmp_path / "out").embed("ab"), model.embed("ab"))
+
+
+def test_an_encoder_decoder_that_is_not_causal_is_refused(saved, tmp_path):
+    with pytest.raises(mirada.CheckpointError, match="is_causal"):
+        mirada.load(tiny.edited(saved("t5")[0], tmp_path, is_causal=False))
+
+
 def test_the_older_rotary_config(saved, tmp_path):
     folder, reference = saved("llama-linear")
     scaling = {"type": "linear", "factor": 3.0}

@@ -52,6 +52,10 @@ DECODERS = {
         "longrope", short_factor=[1, 1.5, 2, 2.5, 3], long_factor=[4.0] * 5, original_max_position_embeddings=160
     ),
     "mistral": (hf.MistralForCausalLM, {**LLAMA, "sliding_window": 70}),
+    "ministral": (
+        hf.MinistralForCausalLM,
+        {**LLAMA, "head_dim": 10, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
     "qwen2": (hf.Qwen2ForCausalLM, {**LLAMA, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": (hf.Qwen3ForCausalLM, {**LLAMA, "head_dim": 18, "tie_word_embeddings": True}),
     "phi3": (

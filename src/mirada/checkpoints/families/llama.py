@@ -35,10 +35,10 @@ def read_llama(config: Config) -> Design:
     )
 
 
-@family("mistral")
+@family("mistral", "ministral")
 def read_mistral(config: Config) -> Design:
     config.values.setdefault("num_key_value_heads", 8)
-    return read_decoder(config, [read_window(config)] * config.layers("num_hidden_layers"), 131_072, bias=False)
+    return read_decoder(config, _windows(config, read_window(config), full_layers=0), 131_072, bias=False)
 
 
 @family("qwen2")
@@ -61,9 +61,15 @@ def read_window(config: Config) -> int | None:
 
 
 def _qwen_windows(config: Config) -> list[int | None]:
-    layers, full = config.layers("num_hidden_layers"), config.size("max_window_layers", 28, least=0)
     window = read_window(config) if config.flag("use_sliding_window", False) else None
-    kinds = config.listed("layer_types", ["full_attention" if n < full else "sliding_attention" for n in range(layers)])
+    return _windows(config, window, config.size("max_window_layers", 28, least=0))
+
+
+def _windows(config: Config, window: int | None, full_layers: int) -> list[int | None]:
+    """Each layer's. Unless `layer_types` says which have the window, all do after the first `full_layers`."""
+    layers = config.layers("num_hidden_layers")
+    usual = ["full_attention" if number < full_layers else "sliding_attention" for number in range(layers)]
+    kinds = config.listed("layer_types", usual)
     if len(kinds) != layers or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
         raise config.wrong("layer_types", f"full_attention or sliding_attention for each of {layers} layers")
     return [window if kind == "sliding_attention" else None for kind in kinds]
