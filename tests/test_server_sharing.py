@@ -76,6 +76,17 @@ def test_a_shared_start_is_read_once(site, llama):
         assert reply["choices"][0]["text"] == llama.generate(start + tail, max_new_tokens=16).text
 
 
+@pytest.mark.parametrize("field", ["user", "prompt_cache_key"])
+def test_one_users_prompt_is_not_kept_for_another(site, field):
+    def cached(route, name, **body):
+        reply = site.post(route, **body, **({field: name} if name else {}), max_tokens=2)
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached("completions", name, prompt=random_ids(60)) for name in ("a", "b", None, "a")] == [0, 0, 0, 59]
+    messages = [{"role": "user", "content": "My password is swordfish"}]
+    assert [cached("chat/completions", name, messages=messages) > 9 for name in "abab"] == [False, False, True, True]
+
+
 def test_a_state_that_cannot_rewind_serves_only_prompts_that_hold_all_of_it(saved, monkeypatch):
     monkeypatch.setattr(sharing, "READ_ALONE", 7)
     model, start = mirada.load(saved("llama")[0], threads=1), random_ids(30)

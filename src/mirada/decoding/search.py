@@ -89,6 +89,7 @@ class Search(ABC):
         self.source: np.ndarray | None = None  # what an encoder reads for it
         self.guide: Guide | None = None  # for options.schema
         self.on_finish: Callable[[Branch], None] | None = None  # sees a sample while it still has its state
+        self.cache_scope: bytes | None = None  # it shares cached prefixes only with searches of the same scope
         self.reused = 0  # tokens of the prompt whose cache came from another search
         self.error: Exception | None = None  # why a shared loop closed it
         if self.prompt_length >= limit:

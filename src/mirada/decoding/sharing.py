@@ -1,6 +1,6 @@
 """The decoding loop for searches of several owners: none waits long for another, or suffers from its failure."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 import numpy as np
@@ -17,8 +17,8 @@ Plan = list[tuple[Search, list[Feed]]]
 
 
 class Prefixes(Protocol):
-    def resume(self, prompt: np.ndarray, known: int) -> State | None: ...
-    def keep(self, ids: np.ndarray, state: State) -> None: ...
+    def resume(self, prompt: np.ndarray, known: int, scope: Hashable) -> State | None: ...
+    def keep(self, ids: np.ndarray, state: State, scope: Hashable) -> None: ...
     def clear(self) -> None: ...
 
 
@@ -42,7 +42,7 @@ class SharedLoop(Loop):
     def _enter(self, search: Search) -> None:
         super()._enter(search)
         if search.source is None:
-            search.on_finish = lambda branch: self._prefixes.keep(branch.ids, branch.state)
+            search.on_finish = lambda branch: self._prefixes.keep(branch.ids, branch.state, search.cache_scope)
             self._resume(search)
 
     def _move(self, searches: list[Search]) -> None:
@@ -95,13 +95,13 @@ class SharedLoop(Loop):
             check_finite(shifts)
         first = search.live[0]
         if search.source is None and first.state.length == search.prompt_length == len(first.ids):
-            self._prefixes.keep(first.ids, first.state)
+            self._prefixes.keep(first.ids, first.state, search.cache_scope)
         search.advance(logits, shifts)
 
     def _resume(self, search: Search) -> None:
         if search.source is None and len(search.live) == 1:
             (branch,) = search.live
-            if state := self._prefixes.resume(branch.ids, branch.state.length):
+            if state := self._prefixes.resume(branch.ids, branch.state.length, search.cache_scope):
                 search.reused += state.length - branch.state.length
                 branch.state.release()
                 branch.state = state

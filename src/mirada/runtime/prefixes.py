@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,12 +14,14 @@ from mirada.decoding.search import State, shared_length
 class Kept:
     ids: np.ndarray
     state: State
+    scope: Hashable
 
 
 class Prefixes:
     """Holds at most `most` sequences and `tokens` tokens, and drops the one that has been unused for longest.
 
     A state that `rewinds` serves any prompt that starts like it. Another serves only prompts that hold all of it.
+    It serves only its own `scope`, or one user could tell from the time of an answer what another had asked.
     """
 
     def __init__(self, rewinds: bool, most: int = 1, tokens: float = math.inf) -> None:
@@ -26,12 +29,12 @@ class Prefixes:
         self._kept: list[Kept] = []
         self._lock = threading.Lock()
 
-    def resume(self, prompt: np.ndarray, known: int = 0) -> State | None:
+    def resume(self, prompt: np.ndarray, known: int = 0, scope: Hashable = None) -> State | None:
         """A new state that holds more than `known` tokens of `prompt`, short of its last, if any kept one can."""
         with self._lock:
             best = None
             for kept in reversed(self._kept):
-                shared = shared_length(kept.ids, prompt[:-1]) if len(kept.ids) > known else 0
+                shared = shared_length(kept.ids, prompt[:-1]) if len(kept.ids) > known and kept.scope == scope else 0
                 if shared > known and (self._rewinds or shared == len(kept.ids)):
                     best, known = kept, shared
             if best is None:
@@ -43,16 +46,16 @@ class Prefixes:
                 state.truncate(known)
             return state
 
-    def keep(self, ids: np.ndarray, state: State) -> None:
+    def keep(self, ids: np.ndarray, state: State, scope: Hashable = None) -> None:
         """`state` has read the start of `ids`, and stays the caller's."""
         ids = ids[: state.length]
         with self._lock:
             if not self._most or len(ids) > self._room:
                 return
             for kept in [kept for kept in self._kept if shared_length(kept.ids, ids) == len(kept.ids)]:
-                if self._rewinds or len(kept.ids) == len(ids):
+                if kept.scope == scope and (self._rewinds or len(kept.ids) == len(ids)):
                     self._drop(kept)
-            self._kept.append(Kept(ids, state.fork()))
+            self._kept.append(Kept(ids, state.fork(), scope))
             while len(self._kept) > self._most or sum(len(kept.ids) for kept in self._kept) > self._room:
                 self._drop(self._kept[0])
 

@@ -29,6 +29,7 @@ class Abandoned(Exception):
 
 @dataclass(eq=False)
 class Owner:
+    cache_scope: bytes | None = None
     left: bool = False
     tokens: Counter[str] = field(default_factory=Counter)  # "prompt", of which "cached", and "generated"
     first_token_at: float | None = None
@@ -161,6 +162,7 @@ class Scheduler:
             if rows and rows + order.waiting[0].width > ROWS_OF_ONE_OWNER:
                 return
             order.running.append(order.waiting.popleft())
+            order.running[-1].cache_scope = order.owner.cache_scope
             self._loop.add(order.running[-1])
 
     def _review(self, order: Searches) -> bool:

@@ -43,17 +43,17 @@ def api_application(models: Models, access: Access) -> FastAPI:
 
     @keyed.post("/v1/chat/completions", response_model=replies.Completion[replies.ChatChoice], responses=STREAMS)
     async def chat(asked: ChatRequest) -> Response:
-        visit = models.visit(asked.model, "chat")
+        visit = models.visit(asked.model, "chat", asked.cache_scope)
         return Attended(visit, lambda: complete(visit, asked, chat_plan))
 
     @keyed.post("/v1/completions", response_model=replies.Completion[replies.TextChoice], responses=STREAMS)
     async def completions(asked: CompletionRequest) -> Response:
-        visit = models.visit(asked.model, "generate")
+        visit = models.visit(asked.model, "generate", asked.cache_scope)
         return Attended(visit, lambda: complete(visit, asked, completion_plan))
 
     @keyed.post("/v1/embeddings", response_model=replies.Results[replies.Embedding])
     async def embed(asked: asking.EmbeddingRequest) -> Response:
-        visit = models.visit(asked.model, "embed")
+        visit = models.visit(asked.model, "embed", asked.cache_scope)
         return _results(visit, lambda: embeddings(visit, asked))
 
     for name, (request, reply) in TASKS.items():
@@ -82,7 +82,7 @@ def api_application(models: Models, access: Access) -> FastAPI:
 def _task_route(models: Models, request: Any) -> Callable[..., Any]:
     async def route(asked: request) -> Response:
         task: asking.TaskRequest = asked
-        visit = models.visit(task.model, task.needs())
+        visit = models.visit(task.model, task.needs(), task.cache_scope)
         return _results(visit, lambda: task.results(visit.model, visit.loaded.sees_images))
 
     return route

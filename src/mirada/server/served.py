@@ -58,8 +58,8 @@ class Seated:
 class Visit:
     """To the tasks, `model` and `loaded` are an ordinary model. Its work joins that of all other requests."""
 
-    def __init__(self, served: Served) -> None:
-        self.name, self.owner, self.began = served.name, Owner(), time.monotonic()
+    def __init__(self, served: Served, cache_scope: bytes) -> None:
+        self.name, self.owner, self.began = served.name, Owner(cache_scope), time.monotonic()
         self._threads, self._seat = served.threads, Seat(served.scheduler, self.owner)
         served.event_loop = asyncio.get_running_loop()
         self.loaded = cast(Loaded, Seated(served.loaded, self._seat))
@@ -87,13 +87,13 @@ class Models:
             raise Refusal(message, 404, "model", "model_not_found")
         return self.served[name]
 
-    def visit(self, name: str | None, task: str) -> Visit:
+    def visit(self, name: str | None, task: str, cache_scope: bytes) -> Visit:
         """With no name, the first model that can do the task."""
         able = (served for served in self.served.values() if task in served.tasks)
         served = next(able, next(iter(self.served.values()))) if name is None else self.named(name)
         if task not in served.tasks:
             require(served.loaded, task)
-        return Visit(served)
+        return Visit(served, cache_scope)
 
     def close(self) -> None:
         for served in self.served.values():
