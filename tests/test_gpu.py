@@ -1,5 +1,6 @@
 """The real GPU path, against transformers and the CPU kernels. `make test-gpu` runs these; `make test` skips them."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import lessons
@@ -14,6 +15,11 @@ import mirada
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU, and `make test-gpu`")
 WRITERS = [*tiny.DECODERS, *tiny.ENCODER_DECODERS]
+
+
+@pytest.fixture(autouse=True)
+def with_graphs(monkeypatch):
+    monkeypatch.setenv("MIRADA_CUDA_GRAPHS", "1")
 
 
 def both(folder):
@@ -62,6 +68,14 @@ def test_steps_survive_a_cache_that_grows_and_a_seed_gives_the_same_samples(save
         a.token_ids == b.token_ids for a, b in zip(*(m.generate(prompts, **options) for m in (cpu, gpu)), strict=True)
     ]
     assert sum(same) >= 38  # a near tie may fall either way
+
+
+def test_models_capture_at_once_on_every_device(saved):
+    folder, options = saved("llama")[0], {"min_new_tokens": 20, "max_new_tokens": 20}
+    models = [mirada.load(folder, device=f"cuda:{number}") for number in [0, *range(torch.cuda.device_count())]]
+    with ThreadPoolExecutor(len(models)) as pool:
+        written = list(pool.map(lambda model: model.generate("ab", **options).token_ids, models))
+    assert written == [mirada.load(folder, device="cpu").generate("ab", **options).token_ids] * len(models)
 
 
 def test_texts_of_all_lengths_in_one_batch(saved):

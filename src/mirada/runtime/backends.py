@@ -1,5 +1,6 @@
 """The two places where weights can live and a forward pass can run."""
 
+import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +24,11 @@ from mirada.runtime.graphs import Graphs
 Forward = Callable[..., Any]
 Reload = Callable[[nn.Parameter], Tensor]
 FEWEST_QUANTISED_OUTPUTS = 16  # a classifier's last layer costs nothing, and decides the result
+
+# A forked child has none of the threads of PyTorch's OpenMP, and would wait for them for ever.
+_FIRST_PROCESS = os.getpid()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 class Kernels:
@@ -114,7 +120,7 @@ class Plain:
 def torch_threads(count: int) -> Iterator[None]:
     """PyTorch's thread count is the whole process's, so the user's own is put back."""
     before = torch.get_num_threads()
-    torch.set_num_threads(count)
+    torch.set_num_threads(count if os.getpid() == _FIRST_PROCESS else 1)
     try:
         yield
     finally:

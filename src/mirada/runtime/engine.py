@@ -1,5 +1,6 @@
 """Owns a network's weights and caches, and runs batches through it, one at a time."""
 
+import copy
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -20,7 +21,7 @@ from mirada.ops.batch import Batch, Context
 from mirada.ops.cache import NO_SLOTS, Cache, CachedSequence, Sums
 from mirada.runtime.backends import Forward, Kernels, Plain, Reload
 from mirada.runtime.edits import check_edits, parameter_shapes
-from mirada.runtime.graphs import Graphs
+from mirada.runtime.graphs import Graphs, graphs_enabled
 from mirada.runtime.placement import Placement
 from mirada.runtime.prefixes import Prefixes
 from mirada.runtime.state import Source, State
@@ -55,7 +56,7 @@ class Engine:
         self.network: Any = network.eval()
         self.context, self.placement = context, placement
         self.shapes = parameter_shapes(network)  # as loaded
-        self.lock = threading.RLock()
+        self.lock, self.was_thawed = threading.RLock(), False
         self.backend: Kernels | Plain = self._kernels(reload) if placement.device.type == "cpu" else self._plain()
         self._use_graphs()
         self._on_gpu = placement.device.type != "cpu"
@@ -119,6 +120,13 @@ class Engine:
         narrow = value.to(self._stored_as.get(parameter, torch.float32))
         return narrow if narrow is value or torch.equal(narrow.to(value.dtype), value) else value.float()
 
+    def copy_of_network(self) -> tuple[nn.Module, bool]:
+        """With its present values, and whether it is frozen."""
+        values = {
+            id(each): nn.Parameter(self.stored_value(each), each.requires_grad) for each in self.network.parameters()
+        }
+        return copy.deepcopy(self.network, values), isinstance(self.backend, Kernels)
+
     def thaw(self) -> None:
         """Put the weights back in the parameters, and run on PyTorch, which sees every edit to them."""
         with self.lock:
@@ -131,7 +139,7 @@ class Engine:
                     plain.hold(parameter, kernels.value(parameter))
                 self.backend = plain
             assert isinstance(self.backend, Plain)
-            self.backend.graphs = None
+            self.backend.graphs, self.was_thawed = None, True
 
     def freeze(self) -> None:
         with self.lock:
@@ -228,7 +236,12 @@ class Engine:
         return 8 + numbers * self.placement.dtype.itemsize
 
     def _use_graphs(self) -> None:
-        if isinstance(self.backend, Plain) and self.placement.device.type == "cuda" and self.rewinds:
+        if (
+            isinstance(self.backend, Plain)
+            and self.placement.device.type == "cuda"
+            and self.rewinds
+            and graphs_enabled()
+        ):
             self.backend.graphs = Graphs(self.placement.device)
 
     def _kernels(self, reload: Reload | None) -> Kernels:

@@ -1,5 +1,7 @@
 """Decoding steps as CUDA graphs. A small model's step is hundreds of tiny launches; a graph makes them one."""
 
+import os
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -14,19 +16,28 @@ from mirada.ops.steps import StepOps, StepTable, step_shape
 Capture = Callable[[Callable[[], Tensor], torch.device], Callable[[], Tensor]]
 MOST_GRAPHS = 32
 
+_capturing = threading.Lock()  # PyTorch allows one capture at a time in a process
+
+
+def graphs_enabled() -> bool:
+    """Off unless asked for, since their tests have yet to pass on a GPU."""
+    return os.environ.get("MIRADA_CUDA_GRAPHS") == "1"
+
 
 def capture_on_cuda(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    with torch.cuda.device(device):
-        graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):  # libraries set themselves up on a first run, which a graph can't hold
+    with _capturing, torch.cuda.device(device):
+        # PyTorch's own stream for captures belongs to whichever device captured first.
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):  # libraries set themselves up on a first run, which a graph can't hold
             step()
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        torch.cuda.current_stream().wait_stream(stream)
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             output = step()
 
     def replay() -> Tensor:
-        graph.replay()
+        with torch.cuda.device(device):
+            graph.replay()
         return output
 
     return replay

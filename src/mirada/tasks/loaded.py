@@ -10,6 +10,7 @@ import torch
 
 from mirada import nn
 from mirada.checkpoints import Checkpoint
+from mirada.checkpoints.weight_files import weight_files
 from mirada.errors import CheckpointError, InputError
 from mirada.inputs.tokenizer import Tokenizer
 from mirada.machine import require_memory
@@ -42,9 +43,22 @@ class Loaded:
                 sum(parameter.numel() for parameter in self.network.parameters()) if int8 else checkpoint.stored_bytes
             )
             require_memory(needed, self.name, "choose a smaller model" + ("" if int8 else ", or the precision int8"))
+        self._stamp = _stamp(checkpoint)
         kind = RecurrentEngine if self.recurrent else Engine
         self.engine: Engine = kind(self.network, self.context, placement, checkpoint.value)
         self.engine.fill(checkpoint.weights() if weights else ())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle names the checkpoint. It holds the network too if the user may have edited that."""
+        with self.engine.lock:
+            edited = self.engine.copy_of_network() if self.engine.was_thawed else None
+        return _unpickled, (self.name, self.checkpoint.folder.resolve(), self._stamp, self.engine.placement, edited)
+
+    def __copy__(self) -> "Loaded":
+        """Another handle on the same weights."""
+        twin = object.__new__(Loaded)
+        vars(twin).update(vars(self))
+        return twin
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -143,3 +157,26 @@ class Loaded:
     @cached_property
     def _input_vocabulary(self) -> int:
         return len(self.embedding.tokens.weight)
+
+
+def _stamp(checkpoint: Checkpoint) -> list[tuple[int, int]]:
+    """Changes when a folder's model is replaced."""
+    files = [checkpoint.folder / "config.json", *weight_files(checkpoint.folder)]
+    return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
+
+
+def _unpickled(name: str, folder: Path, stamp: Any, placement: Placement, edited: Any) -> Loaded:
+    checkpoint = Checkpoint(folder)
+    if _stamp(checkpoint) != stamp:
+        raise CheckpointError(f"{folder} has changed since the model that was pickled was loaded from it")
+    checkpoint.name = name
+    if edited is None:
+        return Loaded(checkpoint, placement)
+    network, frozen = edited
+    original, checkpoint.network = Loaded(checkpoint, None), network
+    model = Loaded(checkpoint, placement, weights=False)
+    model._stored_attention, model.engine.shapes = original._stored_attention, parameter_shapes(original.network)
+    model.engine.thaw()
+    if frozen:
+        model.engine.freeze()
+    return model

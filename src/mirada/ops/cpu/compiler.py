@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,19 @@ def cache_folder() -> Path:
 def compiled(function: Callable[..., Any], signature: str) -> Any:
     """Machine code for `function`: call its `.ctypes`, which frees the GIL, or hand its `.address` to other kernels."""
     with _compiling, _shared_cache() as usable, event.install_listener("numba:run_pass", _Progress()):
-        return numba.cfunc(signature, cache=usable, **OPTIONS)(function)
+        for _ in range(2 * usable):
+            try:
+                return numba.cfunc(signature, cache=True, **OPTIONS)(function)
+            except Exception:  # unpickling a cut file can raise anything, and so can a full disk
+                _discard_cache()
+        _say_once(f"Can't write to {cache_folder()}, so every run compiles; set MIRADA_CACHE to another folder.")
+        return numba.cfunc(signature, **OPTIONS)(function)
+
+
+def _discard_cache() -> None:
+    with suppress(OSError):
+        for file in [*cache_folder().rglob("*.nb[ic]"), *cache_folder().glob("complete")]:
+            file.unlink()
 
 
 @contextmanager
@@ -51,7 +63,6 @@ def _shared_cache() -> Iterator[bool]:
             stack.enter_context(FileLock(cache_folder() / "lock"))
             usable = True
         except OSError:
-            _say_once(f"Can't write to {cache_folder()}, so every run compiles; set MIRADA_CACHE to another folder.")
             usable = False
         stack.callback(setattr, numba.config, "CACHE_DIR", numba.config.CACHE_DIR)
         numba.config.CACHE_DIR = str(cache_folder())
