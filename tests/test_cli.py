@@ -305,7 +305,7 @@ def test_a_closed_pipe_ends_quietly(busy):
 @on_posix
 def test_ctrl_c_ends_quietly_and_keeps_the_finished_rows(busy, tmp_path):
     process = busy("--out", "out.csv")
-    while not any(path.stat().st_size > 1000 for path in tmp_path.glob(".out*")):
+    while not any(path.stat().st_size > 1000 for path in tmp_path.glob("out.*.resume/output")):
         with pytest.raises(subprocess.TimeoutExpired):
             process.wait(0.05)
     process.send_signal(signal.SIGINT)

@@ -69,7 +69,8 @@ def test_resuming_twice_gives_the_unbroken_file_and_repeats_no_work(cli, batches
     batches.clear()
     for batches.stop in (2, 5):
         status, _, err = cli(f"{command} out.{ending}")
-        assert status == 130 and "add --resume" in err and len(list(Path().glob("out.*"))) == 1
+        assert status == 130 and "add --resume" in err
+        assert {file.name for file in Path().glob("out.*")} == {f"out.partial.{ending}", f"out.partial.{ending}.resume"}
     batches.stop = None
     assert cli(f"{command} out.{ending}").status == 0
     assert [text for batch in batches for (text,) in batch] == list(filter(None, TEXTS))
@@ -82,10 +83,10 @@ def test_the_rows_of_another_job_are_not_taken_or_lost(cli, batches):  # noqa: F
     batches.stop = 2
     cli("classify @bert-sequence -i in.csv -o out.csv")
     kept, batches.stop = content("out.partial.csv"), None
-    assert "no column 'entities'" in cli("entities @bert-tokens -i in.csv -o out.csv --resume").err
+    assert "`mirada classify`" in cli("entities @bert-tokens -i in.csv -o out.csv --resume").err
     export([*TEXTS[:5], "Another", *TEXTS[6:]])
-    assert "line 7 is not the input's next row" in cli("classify @bert-sequence -i in.csv -o out.csv --resume").err
-    assert [content(file.name) for file in Path().glob("out.*")] == [kept]
+    assert "line 8 of the input is not" in cli("classify @bert-sequence -i in.csv -o out.csv --resume").err
+    assert [content(file.name) for file in Path().glob("out.*.csv")] == [kept]
     assert_refused(cli("classify @bert-sequence -i in.csv --resume"), "needs the --out")
 
 

@@ -7,6 +7,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from os.path import samestat
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,23 @@ def parse_settings(data: bytes, name: str) -> dict[str, Any]:
     return settings
 
 
+def is_same_file(path: Path | None, other: Path | str | int | None) -> bool:
+    """Whether both lead to one ordinary file, through any links. `other` may be an open file's number."""
+    try:
+        return path is not None and other is not None and path.is_file() and samestat(path.stat(), os.stat(other))  # noqa: PTH116
+    except (OSError, ValueError):
+        return False
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe or a device, which can't be replaced, only written to."""
+    return path.exists() and not path.is_file() and not path.is_dir()
+
+
+def replacing_input(path: Path, lost: str = "it") -> InputError:
+    return InputError(f"{path} is also the input, and writing there would lose {lost}; choose another name")
+
+
 def check_target(path: Path, overwrite: bool) -> None:
     """Refuse before the work is done, not after."""
     occupied = any(path.iterdir()) if path.is_dir() else path.is_file()
@@ -45,10 +63,10 @@ def check_target(path: Path, overwrite: bool) -> None:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """A free name beside `path` to write under. Whatever is still there at the end is removed."""
+def staged(path: Path, name: Path | None = None) -> Iterator[Path]:
+    """A free name beside `path` to write under, or the given one. Whatever is still there at the end is removed."""
     path = as_path(path).resolve()
-    temporary = path.parent / f".{path.stem[:40]}.{secrets.token_hex(4)}.partial{path.suffix[:16]}"
+    temporary = name or path.parent / f".{path.stem[:40]}.{secrets.token_hex(4)}.partial{path.suffix[:16]}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield temporary
@@ -68,10 +86,14 @@ def new_file(path: Path, overwrite: bool) -> Iterator[Path]:
     """Write to the path that this yields; it becomes `path` if the block ends well."""
     if path.is_dir():
         raise InputError(f"{path} is a folder; give the name of a file")
-    if path.exists() and not path.is_file():  # a pipe or a device can't be replaced, only written to
+    if is_stream(path):
         yield path
         return
     check_target(path, overwrite)
     with staged(path) as temporary:
+        if path.exists():
+            temporary.touch(0o600)  # until it gets the mode of the file that it replaces, which may be private
         yield temporary
+        if path.exists():
+            shutil.copymode(path, temporary)
         temporary.replace(path.resolve())

@@ -20,9 +20,20 @@ def main() -> NoReturn:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace" if stream is sys.stdout else "strict")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that finished rows are kept then too
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        terminals = [number for number in (1, 2) if os.isatty(number)]
+        signal.signal(signal.SIGHUP, lambda *_: _hang_up(terminals))
     status = run(sys.argv[1:])
     gc.freeze()  # the system takes the memory back faster than a last collection would
     sys.exit(status)
+
+
+def _hang_up(terminals: list[int]) -> None:
+    """Stop as for SIGTERM. Writing to a terminal that has closed would fail, in the middle of saving."""
+    for number in terminals:
+        if not os.isatty(number):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), number)
+    signal.raise_signal(signal.SIGTERM)
 
 
 def run(arguments: list[str]) -> int:

@@ -1,6 +1,7 @@
 """`mirada embed`: vectors, or the inputs that are most like a query."""
 
 import heapq
+import math
 from typing import Annotated, Any
 
 from mirada.cli.flags import InputFlags, ModelFlags, OutputFlags, Truncate, flag
@@ -33,12 +34,14 @@ def embed(
         task = number_task(wanted, prepare, "similarity")
 
         def best(scored: Any) -> Any:
-            found = ((row, score) for row, score in scored if score is not None)
-            return heapq.nlargest(top, found, key=_score) if top else sorted(found, key=_score, reverse=True)
+            if not top:
+                return sorted(scored, key=_score, reverse=True)
+            return heapq.nlargest(top, (each for each in scored if each[1]), key=_score)
 
         task.rearrange = best
     run_task(task, None if text is None else [text], inputs, output)
 
 
-def _score(scored: tuple[Any, float]) -> float:
-    return scored[1]
+def _score(scored: tuple[Any, dict[str, float]]) -> float:
+    """Rows without one come last."""
+    return scored[1].get("similarity", -math.inf)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from mirada.cli import invocation
 from mirada.errors import InputError, first_line
 from mirada.storage import as_path
 
@@ -117,7 +118,7 @@ class DecodingFlags:
         if self.logit_bias:
             chosen["logit_bias"] = dict(map(_bias, self.logit_bias))
         if self.schema is not None and not self.schema.lstrip().startswith("{"):
-            chosen["schema"] = _schema_file(Path(self.schema))
+            chosen["schema"] = invocation.current.flags["schema"] = _schema_file(Path(self.schema))
         Options.check(chosen)
         return chosen
 
@@ -147,6 +148,8 @@ def expanded(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(command)
     def call(**values: Any) -> Any:
+        invocation.current = invocation.Invocation(command.__name__.replace("_", "-"), dict(values))
+        invocation.current.protect_arguments()
         built = {name: group(*(values.pop(field.name) for field in fields(group))) for name, group in groups.items()}
         return command(**built, **values)
 

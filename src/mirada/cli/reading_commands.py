@@ -10,6 +10,7 @@ from mirada.catalogue import FOR_PICTURES, PROTEIN
 from mirada.cli.flags import InputFlags, ModelFlags, OutputFlags, Truncate, flag
 from mirada.cli.output import aligned, plain
 from mirada.cli.rows import Task, names_picture, run_task, text_column
+from mirada.cli.terminal import tell
 from mirada.cli.writing_commands import Text
 from mirada.errors import InputError
 from mirada.tables import Column, Table
@@ -65,12 +66,19 @@ def classify(
         raise InputError(f"--top must be from 1 to {MOST_LABELS:,}, not {top}")
     kept = top or (len(names) if names and multi_label else 1)
 
+    as_lists = False  # whether a row gets all the labels that apply to it
+
     def call(loaded: Any, *columns: list[Any]) -> Any:
+        nonlocal as_lists
+        as_lists = not (top or names) and (_is_multi_label(model, loaded) if multi_label is None else multi_label)
         texts = list(zip(*columns, strict=True)) if len(columns) > 1 else columns[0]
         found = loaded.classify(texts, names, multi_label=multi_label, hypothesis=hypothesis, truncate=truncate)
-        return [ranked[: top or max(5, len(names or []))] for ranked in found]
+        return [ranked[: top or max(5, len(names or []), as_lists * len(_applying(ranked)))] for ranked in found]
 
     def cells(ranked: Any) -> list[Any]:
+        if as_lists:
+            applying = _applying(ranked)
+            return [[each.label for each in applying], [round(each.score, DIGITS) for each in applying]]
         found = [cell for label, score in ranked[:kept] for cell in (label, round(score, DIGITS))]
         return found + [None] * (2 * kept - len(found))
 
@@ -78,6 +86,14 @@ def classify(
     wanted = pair_columns(inputs, second_column) if second is not None or second_column else [text_column(inputs)]
     task = Task(wanted, prepared(model, "classify", call), columns, cells, _ranking)
     run_task(task, None if text is None else [text, second or ""][: len(wanted)], inputs, output)
+
+
+def _is_multi_label(model: ModelFlags, loaded: Any) -> bool:
+    return bool(model.model) and loaded.info().get("problem_type") == "multi_label_classification"
+
+
+def _applying(ranked: Any) -> list[Any]:
+    return [each for each in ranked if each.score >= 0.5]
 
 
 def entities(inputs: InputFlags, output: OutputFlags, model: ModelFlags, text: Text = None) -> None:
@@ -120,6 +136,8 @@ def answer(
         return [*found[0][:3], round(found[0].score, DIGITS)] if found else [None] * 4
 
     def lines(found: Any) -> str:
+        if not found:
+            tell("The text has no answer.")
         return found[0].text if len(found) == 1 else _ranking([(each.text, each.score) for each in found])
 
     columns = ["answer", "answer_start", "answer_end", "answer_score"]

@@ -3,25 +3,31 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import typer
 
+from mirada.cli import invocation
 from mirada.cli.flags import InputFlags, OutputFlags
 from mirada.cli.output import opened, show_json
-from mirada.cli.resuming import earlier_rows
+from mirada.cli.partial_files import Finished
+from mirada.cli.resuming import resumable
 from mirada.cli.terminal import complain, show, tell
-from mirada.errors import InputError
+from mirada.errors import InputError, MiradaError
+from mirada.storage import is_stream
 from mirada.tables import Column, Row, Table, read_table, write_table
 from mirada.tables.formats import IMAGE_SUFFIXES, input_format, output_format
+from mirada.tasks.failures import results_or_errors
 
 TEXT_NAMES = ("text", "texto", "sentence", "frase", "review", "comment", "comentario", "comentari", "prompt")
 USUAL_NAMES = (*TEXT_NAMES, "sequence", "image")
 BATCH_SECONDS, LARGEST_BATCH, BATCH_CHARACTERS = 2.0, 1024, 2**22
+MOST_REPEATS, MOST_CAUSES = 20, 1000
 
 
 @dataclass
@@ -34,11 +40,12 @@ class Task:
     whole: bool = False  # whether plain text is one input unless the user says otherwise
     first_batch: int = 64
     brief: bool = False  # whether lines of plain text get only the first column, the rest being details
-    rearrange: Callable[[Any], Any] | None = None  # takes and gives pairs of a row and its result
+    rearrange: Callable[[Finished], Iterable[Any]] | None = None  # takes and gives pairs of a row and its results
+    in_context: Callable[[Iterator[Row]], Iterator[Row]] | None = None  # gives lines of plain text their neighbours
 
 
-def text_column(inputs: InputFlags, *more: str) -> Column:
-    return Column("text", inputs.column, (*more, *USUAL_NAMES))
+def text_column(inputs: InputFlags, *more: str, strip: bool = True) -> Column:
+    return Column("text", inputs.column, (*more, *USUAL_NAMES), strip=strip)
 
 
 def run_task(task: Task, given: Sequence[str] | None, inputs: InputFlags, output: OutputFlags) -> None:
@@ -51,9 +58,11 @@ def run_task(task: Task, given: Sequence[str] | None, inputs: InputFlags, output
     if given is not None:
         note_forgotten_input(given)
         return _run_one(task, tuple(given), output)
-    with open_input(task.wanted, inputs, task.whole) as table:
+    with open_input(task.wanted, inputs, task.whole, may_replace=not task.rearrange) as table:
         if table.whole:
             return _run_one(task, next((row.inputs for row in table), ("",)), output)
+        if task.in_context and table.format == "text" and inputs.whole is None:
+            table.rows = task.in_context(table.rows)
         failed = _run_rows(task, table, output, inputs.resume)
     if failed:
         complain(f"{failed:,} of the rows failed, and have empty results")
@@ -61,11 +70,16 @@ def run_task(task: Task, given: Sequence[str] | None, inputs: InputFlags, output
 
 
 @contextmanager
-def open_input(wanted: Sequence[Column], inputs: InputFlags, whole: bool = False) -> Iterator[Table]:
+def open_input(
+    wanted: Sequence[Column], inputs: InputFlags, whole: bool = False, *, may_replace: bool = False
+) -> Iterator[Table]:
+    """With `may_replace`, --out may be this very file, and `write_table` checks that nothing of it would be lost."""
     source = None if str(inputs.input) == "-" else inputs.input
     if inputs.input is None and (sys.stdin is None or sys.stdin.isatty()):
         raise InputError("There is no input: give it as an argument, with --input, or through a pipe")
     whole = whole and input_format(source, inputs.format) == "text" if inputs.whole is None else inputs.whole
+    if whole or source is None or not may_replace:
+        invocation.current.protect(source)
     options: dict[str, Any] = {"format": inputs.format, "encoding": inputs.encoding, "sheet": inputs.sheet}
     with read_table(source, wanted=wanted, whole=whole, header=not inputs.no_header, **options) as table:
         yield table
@@ -110,43 +124,57 @@ def _run_one(task: Task, given: tuple[str, ...], output: OutputFlags) -> None:
 
 def _run_rows(task: Task, table: Table, output: OutputFlags, resume: bool) -> int:
     """Returns how many rows failed."""
-    format, failed = "jsonl" if output.json and output_format(output.out, None, "text") == "text" else None, 0
-    if task.rearrange and table.format == "text" and not (output.json or output.out):
+    out, problems = output.out, Counter[str]()
+    format = output_format(out, None, table.format)
+    if output.json and (out is None or format == "text"):
+        format = "jsonl"
+    elif task.rearrange and format == "text":
         format = "tsv"  # out of order, results mean nothing without their lines
-    added = (
-        task.columns[:1] if task.brief and output_format(output.out, format, table.format) == "text" else task.columns
-    )
+    added = task.columns[:1] if task.brief and format == "text" else task.columns
 
-    def results(rows: list[Row]) -> Iterator[tuple[Row, Any]]:
-        nonlocal failed
+    def computed(rows: list[Row]) -> Finished:
         found = iter(_attempt(compute, [row.inputs for row in rows if _has_input(row)]))
         for row in rows:
             result = next(found) if _has_input(row) else None
-            if problem := row.problem or (str(result) if isinstance(result, InputError) else None):
-                complain(f"Line {row.line}: {problem}")
-                failed, result = failed + 1, None
-            yield row, result
+            if problem := row.problem or (str(result) if isinstance(result, MiradaError) else None):
+                _report(row, problem, problems)
+            yield row, {} if problem or result is None else dict(zip(task.columns, task.cells(result), strict=True))
 
-    def remaining() -> Iterator[tuple[Row, Any]]:
-        for rows in _batches(table, task.first_batch):
-            yield from results(rows)
-            writer.flush()
-            advance(len(rows))
+    def finished() -> Generator[tuple[Row, dict[str, Any]]]:
+        for row, kept in progress.finished_rows(table, format, added) if progress else ():
+            yield (row, kept) if kept else next(computed([row]))
+        with progress_bar(table, output, writer.rows) as advance:
+            for rows in _batches(table, task.first_batch):
+                yield from computed(rows)
+                writer.flush()
+                advance(len(rows))
 
-    def cells(result: Any) -> dict[str, Any]:
-        return {} if result is None else dict(zip(task.columns, task.cells(result), strict=True))
+    def recorded(rows: Finished) -> Finished:
+        for row, results in rows:
+            if progress:
+                progress.record(row, results)
+            yield row, results
 
     with (
-        earlier_rows(None if task.rearrange else output.out, resume, table, added) as earlier,
-        write_table(output.out, like=table, added=added, format=format, overwrite=output.overwrite) as writer,
+        resumable(out, resume, not task.rearrange) if out and not is_stream(out) else nullcontext() as progress,
+        write_table(out, like=table, added=added, format=format, overwrite=output.overwrite, place=progress) as writer,
+        closing(finished()) as rows,
     ):
         compute = task.prepare(table)
-        for row, kept in earlier:
-            writer.write(row, kept or cells(next(results([row]))[1]))
-        with progress_bar(table, output, writer.rows) as advance:
-            for row, result in (task.rearrange or iter)(remaining()):
-                writer.write(row, cells(result))
-    return failed
+        for row, results in (task.rearrange or iter)(recorded(rows)):
+            writer.write(row, results)
+    return problems.total()
+
+
+def _report(row: Row, problem: str, problems: Counter[str]) -> None:
+    """A cause that many rows share, such as a model that can't be loaded, must not bury the others."""
+    kind = problem if problem in problems or len(problems) < MOST_CAUSES else ""
+    problems[kind] += 1
+    if not kind or problems[kind] <= MOST_REPEATS:
+        more = " (further rows that fail in this way are only counted)" * (
+            bool(kind) and problems[kind] == MOST_REPEATS
+        )
+        complain(f"Line {row.line}: {problem}{more}")
 
 
 def _has_input(row: Row) -> bool:
@@ -156,7 +184,7 @@ def _has_input(row: Row) -> bool:
 def _attempt(compute: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:
     """A result or an error for each input. A batch that fails is halved until the bad rows stand alone."""
     try:
-        return list(compute(inputs)) if inputs else []
+        return list(results_or_errors(compute, inputs)) if inputs else []
     except InputError as error:
         compute([])  # if this fails too, the fault is in the options or the model, and no row is to blame
         middle = len(inputs) // 2

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import unicodedata
+from decimal import Decimal
 from typing import Any
 
 _NUMBER = re.compile(r"[+-]?(\d+([., \u00a0\u202f]\d+)*|[.,]\d+)([eE][+-]?\d+)?( ?[%€])?")
@@ -16,12 +17,37 @@ class Unusable(str):
     """What a spreadsheet's cell holds in place of a value: an error, or a formula that was never calculated."""
 
 
+class WrittenNumber(float):
+    """A JSON number that a float would spell another way, such as 1.10 or one of thirty digits."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    @property
+    def is_exact(self) -> bool:
+        try:
+            return Decimal(self.text) == Decimal(repr(self))
+        except ArithmeticError:  # an exponent that is too long even for a Decimal
+            return False
+
+
+def read_number(text: str) -> float:
+    if repr(number := float(text)) != text:
+        number = WrittenNumber(number)
+        number.text = text
+    return number
+
+
 def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
 def is_number(value: Any) -> bool:
-    return type(value) in (int, float) or (isinstance(value, str) and bool(_NUMBER.fullmatch(value.strip())))
+    return (
+        bool(_NUMBER.fullmatch(value.strip())) if isinstance(value, str) else type(value) in (int, float, WrittenNumber)
+    )
 
 
 def guard(text: str) -> str:
@@ -47,8 +73,18 @@ def as_text(value: Any) -> str:
     return str(value)
 
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=as_text)
+_SPELT_HERE = {WrittenNumber, dict, list}  # the encoder would write a WrittenNumber in any of these as a float
+
+
 def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=as_text)
+    if isinstance(value, WrittenNumber):
+        return value.text
+    if isinstance(value, dict) and not _SPELT_HERE.isdisjoint(map(type, value.values())):
+        return "{" + ", ".join(f"{as_json(str(key))}: {as_json(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list) and not _SPELT_HERE.isdisjoint(map(type, value)):
+        return "[" + ", ".join(map(as_json, value)) + "]"
+    return _ENCODER.encode(value)
 
 
 def as_input(value: Any, *, strip: bool = True) -> str:

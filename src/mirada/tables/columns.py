@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mirada.errors import InputError
+from mirada.tables.cells import as_input
 from mirada.tables.rows import Column
 
 MAX_COLUMNS = 16_384  # as in Excel
@@ -72,6 +73,10 @@ def choose(wanted: Sequence[Column], names: Sequence[str], source: str, only: st
             )
         chosen.append(name)
     return chosen
+
+
+def inputs_of(cells: dict[str, Any], chosen: Sequence[str], wanted: Sequence[Column]) -> tuple[str, ...]:
+    return tuple(as_input(cells.get(name), strip=column.strip) for name, column in zip(chosen, wanted, strict=True))
 
 
 def listing(names: Sequence[str]) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mirada.errors import InputError
-from mirada.tables.cells import Unusable, as_input, as_text, is_blank, is_number
-from mirada.tables.columns import MAX_COLUMNS, choose, count_named, listing, unique
-from mirada.tables.rows import Column, Dialect, Row, Table, tell
+from mirada.tables.cells import Unusable, as_text, is_blank, is_number
+from mirada.tables.columns import MAX_COLUMNS, choose, count_named, inputs_of, listing, unique
+from mirada.tables.rows import Column, Dialect, Row, RowStyle, Table, tell
 from mirada.tables.source import HEAD_ROWS, Peeked
 
 
@@ -15,6 +15,7 @@ class Record(NamedTuple):
     line: int
     cells: list[Any]
     problem: str | None = None
+    style: RowStyle = RowStyle()
 
     @property
     def filled(self) -> int:
@@ -75,10 +76,12 @@ def grid_table(
         raise records.fault or error from None
     if top and wanted and not named:
         _check_guess(top, body, [columns.index(column) for column in chosen], columns, name)
+    below = itertools.dropwhile(lambda record: top is not None and record.line <= top.line, records)
+    table = Table(format, columns, chosen, _rows(below, columns, chosen, wanted, dialect.delimiter), progress, dialect)
     if top and top is not head[0]:
         tell(f"{name}: the header is on line {top.line}; what is above it is left out.")
-    below = itertools.dropwhile(lambda record: top is not None and record.line <= top.line, records)
-    return Table(format, columns, chosen, _rows(below, columns, chosen, dialect.delimiter), progress, dialect)
+        table.left_out = lambda: "what is above its header"
+    return table
 
 
 def _first_below_title(head: Sequence[Record]) -> Record:
@@ -109,10 +112,12 @@ def _check_guess(top: Record, body: Sequence[Record], chosen: Sequence[int], col
     tell(f"{name}: line {top.line} is taken as the header ({listing(columns[:3])}); if it is data, pass --no-header.")
 
 
-def _rows(records: Iterable[Record], columns: list[str], chosen: list[str], delimiter: str) -> Iterator[Row]:
+def _rows(
+    records: Iterable[Record], columns: list[str], chosen: list[str], wanted: Sequence[Column], delimiter: str
+) -> Iterator[Row]:
     width = len(columns)
     for record in records:
-        line, values, problem = record
+        line, values, problem, style = record
         used = record.width
         if not used and width > 1:
             continue
@@ -123,4 +128,4 @@ def _rows(records: Iterable[Record], columns: list[str], chosen: list[str], deli
         for column in chosen:
             if isinstance(cells[column], Unusable):
                 problem = f"the cell holds {cells[column][:40]!r}, an error or a formula with no saved value"
-        yield Row(line, cells, tuple("" if problem else as_input(cells[column]) for column in chosen), problem)
+        yield Row(line, cells, ("",) * len(chosen) if problem else inputs_of(cells, chosen, wanted), problem, style)

@@ -7,14 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mirada.errors import InputError, first_line
-from mirada.tables.cells import as_input
-from mirada.tables.columns import MAX_COLUMNS, choose, count_named
+from mirada.tables.cells import read_number
+from mirada.tables.columns import MAX_COLUMNS, choose, count_named, inputs_of
 from mirada.tables.rows import Column, Row, Table
 from mirada.tables.source import MAX_CHARACTERS, Line, Peeked, Source
 
 MAX_DEPTH = 100
 UNREADABLE = "unreadable_line"  # the column that keeps a bad line's text
 
+_DECODER = json.JSONDecoder(parse_float=read_number)
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
@@ -48,12 +49,12 @@ def json_table(source: Source, wanted: Sequence[Column]) -> Table:
     if not names:
         raise fault or InputError(f"{source.name} is empty")
     chosen = choose(wanted, names, source.name, names[0] if len(names) == 1 else None)
-    rows = (_row(item, chosen) for item in (_items(source) if source.is_file else items))
+    rows = (_row(item, chosen, wanted) for item in (_items(source) if source.is_file else items))
     return Table("jsonl", names + [UNREADABLE] * (UNREADABLE in keys), chosen, rows, source.progress)
 
 
-def _row(item: Item, chosen: list[str]) -> Row:
-    inputs, problem = tuple(as_input(item.cells.get(name)) for name in chosen), item.problem
+def _row(item: Item, chosen: list[str], wanted: Sequence[Column]) -> Row:
+    inputs, problem = inputs_of(item.cells, chosen, wanted), item.problem
     if any(_HALF_CHARACTER.search(text) for text in inputs):
         inputs, problem = ("",) * len(chosen), "its text holds half of a character (a lone \\ud800 to \\udfff escape)"
     return Row(item.line, item.cells, inputs, problem)
@@ -73,7 +74,7 @@ def _items(source: Source) -> Iterator[Item]:
 
 def _line_item(number: int, text: str) -> Item:
     try:
-        return _item(number, json.loads(text), text)
+        return _item(number, _DECODER.decode(text), text)
     except (ValueError, RecursionError) as error:
         return Item(number, {UNREADABLE: text}, _cause(error))
 
@@ -105,7 +106,7 @@ def _is_too_deep(value: Any) -> bool:
 
 def _array_items(source: Source, pieces: Iterator[Line]) -> Iterator[Item]:
     """The standard decoder, given one element at a time, so that the array is never in memory."""
-    decoder, pending, number = json.JSONDecoder(), "", 0
+    pending, number = "", 0
 
     def skip(marks: str) -> str:
         """Drop space and these marks; gives the next character, or "" at the end."""
@@ -132,7 +133,7 @@ def _array_items(source: Source, pieces: Iterator[Line]) -> Iterator[Item]:
             raise source.error(number, "the JSON array is never closed")
         while True:
             try:
-                value, end = decoder.raw_decode(pending)
+                value, end = _DECODER.raw_decode(pending)
                 break
             except (ValueError, RecursionError) as error:
                 if len(pending) > MAX_CHARACTERS or not extend():

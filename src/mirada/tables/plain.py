@@ -16,8 +16,9 @@ from mirada.tables.source import MAX_CHARACTERS, Source
 def text_table(source: Source, wanted: Sequence[Column], whole: bool) -> Table:
     hint = " (it is read as plain text; for a table, pass --format csv, tsv or jsonl)"
     chosen = choose(wanted, ["text"], source.name, "text", hint)
+    strip = not whole and all(column.strip for column in wanted)
     lines = _whole_text(source) if whole else ((number, line.rstrip("\r\n")) for number, line in source.lines())
-    rows = (Row(number, {"text": text}, (as_input(text, strip=not whole),) * len(chosen)) for number, text in lines)
+    rows = (Row(number, {"text": text}, (as_input(text, strip=strip),) * len(chosen)) for number, text in lines)
     return Table("text", ["text"], chosen, rows, source.progress, whole=whole)
 
 

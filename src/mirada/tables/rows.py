@@ -1,10 +1,10 @@
 """What every format is read into."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mirada.tables.controls import harmless
 
@@ -17,6 +17,14 @@ class Column:
     chosen: str | None = None  # the user's choice: a name, or a number from 1
     usual: tuple[str, ...] = ()  # the names to look for without a choice, best first
     flag: str = "--column"
+    strip: bool = True  # whether the space around a cell is an accident
+
+
+class RowStyle(NamedTuple):
+    """What a workbook says of a row beside its values."""
+
+    hidden: bool = False
+    formats: Mapping[int, str] = {}  # number formats, by column from 1
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,7 @@ class Row:
     cells: dict[str, Any]  # as in the file
     inputs: tuple[str, ...]  # the wanted columns as clean text; all empty if there is a problem
     problem: str | None = None
+    style: RowStyle = RowStyle()  # noqa: RUF009 (it can't be changed)
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,9 @@ class Table:
     dialect: Dialect = field(default_factory=Dialect)
     source: Path | None = None
     whole: bool = False
-    sheets: int = 1
+    sheet: str | None = None
+    hidden_columns: Sequence[int] = ()  # from 1
+    left_out: Callable[[], str | None] = lambda: None  # what the file holds that its rows do not
 
     def __iter__(self) -> Iterator[Row]:
         return self.rows

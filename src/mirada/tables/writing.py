@@ -8,15 +8,23 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 from mirada.errors import InputError, first_line
-from mirada.storage import check_target, staged
+from mirada.storage import check_target, is_same_file, is_stream, replacing_input, staged
 from mirada.tables import encoders
 from mirada.tables.columns import unique
 from mirada.tables.controls import harmless
 from mirada.tables.formats import output_format
 from mirada.tables.rows import Dialect, Row, Table, tell
+
+
+class Place(Protocol):
+    """Where a file is while it is being written, and where its finished rows go, if anywhere, should that stop."""
+
+    staging: Path
+
+    def partial_name(self) -> Path | None: ...
 
 
 class Writer:
@@ -56,11 +64,10 @@ class Writer:
         self.flush()
 
     def _complete(self, written: Path) -> None:
-        """Make a valid file of the rows that were written whole. If this fails, it can be tried again."""
-        if not self._stream.closed:
-            self._stream.seek(self._stream.truncate(self._done[1]))
-            self._end()
-            self._stream.close()
+        """Make a valid file of the rows that were written whole."""
+        self._stream.seek(self._stream.truncate(self._done[1]))
+        self._end()
+        self._stream.close()
         self._encoder.finish(written, self.rows)
 
 
@@ -72,14 +79,18 @@ def write_table(
     added: Sequence[str],
     format: str | None = None,
     overwrite: bool = False,
+    place: Place | None = None,
 ) -> Iterator[Writer]:
     """A writer to a file or, for None, to standard output. Without `like`, the first row's cells give the columns."""
     format = output_format(target, format, like.format if like else "text")
-    if target is None or (target.exists() and not target.is_file() and not target.is_dir()):
-        output = _to_stream(target, format, like, added)
-    else:
-        output = _to_file(target, format, like, added, overwrite)
-    yield from output
+    if target is None or is_stream(target):
+        yield from _to_stream(target, format, like, added)
+        return
+    in_place = like is not None and is_same_file(target, like.source)
+    if like and in_place and (lost := "its text" if format in ("text", "npy") else like.left_out()):
+        raise replacing_input(target, lost)
+    encoder = _encoder(format, like, to_file=True, sheet=like.sheet if like and in_place else None)
+    yield from _to_file(target, encoder, like, added, overwrite, place)
 
 
 def _to_stream(target: Path | None, format: str, like: Table | None, added: Sequence[str]) -> Iterator[Writer]:
@@ -99,57 +110,68 @@ def _to_stream(target: Path | None, format: str, like: Table | None, added: Sequ
         raise InputError(f"Can't write {target or 'the output'}: {first_line(error)}") from None
 
 
-def _to_file(target: Path, format: str, like: Table | None, added: Sequence[str], overwrite: bool) -> Iterator[Writer]:
+def _to_file(
+    target: Path,
+    encoder: encoders.Encoder,
+    like: Table | None,
+    added: Sequence[str],
+    overwrite: bool,
+    place: Place | None,
+) -> Iterator[Writer]:
     if target.is_dir():
         raise InputError(f"{target} is a folder; give the name of a file")
     check_target(target, overwrite)
-    if like and like.source and like.sheets > 1 and target.exists() and target.samefile(like.source):
-        raise InputError(f"Writing over {target} would lose its other sheets; choose another name")
     # Unbuffered, so that the rows counted as written are there even if the disk then fills.
-    with staged(target) as written, written.open("wb", buffering=0) as stream:
+    with staged(target, place.staging if place else None) as written, written.open("wb", buffering=0) as stream:
+        writer = Writer(stream, encoder, like, added)
+        tried = complete = False
+
+        def finish() -> None:
+            nonlocal tried, complete
+            with _uninterrupted():
+                tried = True
+                writer._complete(written)
+                if target.exists():
+                    shutil.copymode(target, written)
+                complete = True
+
         if target.exists():
-            shutil.copymode(target, written)
-        writer = Writer(stream, _encoder(format, like, to_file=True), like, added)
-        complete = False
+            written.chmod(0o600)  # until it gets the target's mode, which may be private
         try:
             yield writer
-            with _uninterrupted():
-                writer._complete(written)
-                complete = True
+            finish()
             check_target(target, overwrite)  # it may have appeared during a long run
             written.replace(target.resolve())
         except BaseException:
-            if writer.rows and written.exists():
-                with _uninterrupted():
-                    if not complete:
-                        writer._complete(written)
-                    partial = written.replace(_claim_partial_name(target))
-                tell(f"Stopped early; the rows finished so far ({writer.rows:,}) are in {partial}")
+            partial = place.partial_name() if place else next(n for n in partial_names(target) if not n.exists())
+            if partial and writer.rows and written.exists():
+                with suppress(OSError):  # with no room to save it, the reason for stopping is what matters
+                    if not tried:
+                        finish()
+                    if complete:
+                        written.replace(partial)
+                        tell(f"Stopped early; the rows finished so far ({writer.rows:,}) are in {partial}")
             raise
 
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """A large workbook takes seconds to save, and an impatient second Ctrl-C would lose all of it."""
+    """A large workbook takes seconds to save, and an impatient second Ctrl-C would cut that short."""
     is_main = threading.current_thread() is threading.main_thread()  # no other thread gets signals
-    previous = signal.signal(signal.SIGINT, signal.SIG_IGN) if is_main else None
+    previous = {each: signal.signal(each, signal.SIG_IGN) for each in (signal.SIGINT, signal.SIGTERM) if is_main}
     try:
         yield
     finally:
-        if is_main:
-            signal.signal(signal.SIGINT, previous)
+        for each, handler in previous.items():
+            signal.signal(each, handler)
 
 
-def _claim_partial_name(target: Path) -> Path:
+def partial_names(target: Path) -> Iterator[Path]:
     for number in itertools.count(1):
-        path = target.resolve().with_name(f"{target.stem}.partial{f'-{number}' * (number > 1)}{target.suffix}")
-        with suppress(FileExistsError):
-            path.touch(exist_ok=False)
-            break
-    return path
+        yield target.resolve().with_name(f"{target.stem}.partial{f'-{number}' * (number > 1)}{target.suffix}")
 
 
-def _encoder(format: str, like: Table | None, *, to_file: bool) -> encoders.Encoder:
+def _encoder(format: str, like: Table | None, *, to_file: bool, sheet: str | None = None) -> encoders.Encoder:
     dialect = like.dialect if like else Dialect()
     match format:
         case "csv":
@@ -167,5 +189,5 @@ def _encoder(format: str, like: Table | None, *, to_file: bool) -> encoders.Enco
         case "xlsx":
             from mirada.tables.workbook_encoder import WorkbookEncoder
 
-            return WorkbookEncoder()
+            return WorkbookEncoder(like, sheet or "Results")
     return encoders.TextEncoder(keep_lines=like is not None and like.whole)
