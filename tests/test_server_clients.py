@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from contextlib import closing, contextmanager
+from urllib.parse import urlsplit
 
 import openai
 import pytest
@@ -127,3 +128,34 @@ def test_no_client_can_keep_the_server_from_stopping(saved, seconds, interrupts)
         for read in (response.read, running.getresponse):  # neither can take part of an answer for the whole
             with pytest.raises((ConnectionError, http.client.IncompleteRead)):
                 read()
+
+
+NEVER_ENDS = """
+import sys, threading, mirada.cli, mirada.model, mirada.server.listener
+def stuck(*arguments, **options):
+    print("stuck", file=sys.stderr)
+    threading.Event().wait()
+mirada.model.Model.trace = mirada.model.Model.fill_mask = stuck
+mirada.server.listener.EXIT_SECONDS = 0.2
+mirada.cli.main()
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize(
+    ("line", "path", "status"), [("serve --shutdown-timeout 0", "/v1/fill-mask", 0), ("lab", "/api/trace", 130)]
+)
+def test_work_that_cannot_be_interrupted_does_not_keep_the_process(saved, line, path, status):
+    folder = str(saved("bert-words")[0])
+    words = [sys.executable, "-c", NEVER_ENDS, *line.split(), "-m", folder, "--port", "0", "--threads", "1"]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = urlsplit(next(word for each in server.stderr for word in each.split() if word.startswith("http")))
+            with closing(
+                Site(address.port, None).send(f"{path}?{address.query}", {"model": folder, "input": "<mask>"})
+            ):
+                assert "stuck\n" in server.stderr
+                server.terminate()
+                assert server.wait(50) == status
+        finally:
+            server.kill()

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
@@ -155,7 +156,7 @@ def lab(
     """Serve a page, to you only, where every view follows the model, text and sliders that you choose."""
     from mirada.lab import lab_application, opened_in_browser
     from mirada.runtime.placement import Placement
-    from mirada.server import TokenAccess, serve
+    from mirada.server import TokenAccess, exit_soon, serve
 
     Placement.choose(model.precision, model.device, model.threads)  # refuses now, not in the page
 
@@ -167,7 +168,11 @@ def lab(
         if sys.stderr.isatty() if open is None else open:
             stack.enter_context(opened_in_browser(address + access.query))
 
+    def stopped() -> None:
+        stack.close()
+        exit_soon(128 + signal.SIGINT)
+
     access = TokenAccess()
     app = lab_application(load, access, model.model or ENGLISH, label_language(model.language))
     with ExitStack() as stack:
-        serve(app, access, port, ready, LAB_SHUTDOWN_SECONDS)
+        serve(app, access, port, ready, stopped, LAB_SHUTDOWN_SECONDS)

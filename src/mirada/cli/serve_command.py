@@ -37,7 +37,7 @@ def serve(
 ) -> None:
     """Serve models over an OpenAI-compatible API."""
     from mirada.inputs import languages
-    from mirada.server import Access
+    from mirada.server import Access, exit_soon
     from mirada.server import serve as listen
 
     access = Access(host, api_key, allow_origin or ())
@@ -55,7 +55,7 @@ def serve(
 
     sys.setswitchinterval(SWITCH_SECONDS)
     with closing(Models(loaded)) as models, suppress(KeyboardInterrupt):
-        listen(api_application(models, access), access, port, ready, shutdown_timeout)
+        listen(api_application(models, access), access, port, ready, lambda: exit_soon(0), shutdown_timeout)
 
 
 def _by_name(sources: list[str], aliases: list[str]) -> dict[str, str]:

@@ -2,6 +2,6 @@
 
 from mirada.server.access import Access, TokenAccess
 from mirada.server.application import new_application
-from mirada.server.listener import serve
+from mirada.server.listener import exit_soon, serve
 
-__all__ = ["Access", "TokenAccess", "new_application", "serve"]
+__all__ = ["Access", "TokenAccess", "exit_soon", "new_application", "serve"]

@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable
 
@@ -16,13 +17,22 @@ from mirada.server import limits
 from mirada.server.access import Access
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none is closed as they reuse it
+EXIT_SECONDS = 3
 LOG = logging.getLogger("uvicorn.error")
 
 
-def serve(app: FastAPI, access: Access, port: int, ready: Callable[[str], object], shutdown_timeout: float) -> None:
+def serve(
+    app: FastAPI,
+    access: Access,
+    port: int,
+    ready: Callable[[str], object],
+    stopped: Callable[[], object],
+    shutdown_timeout: float,
+) -> None:
     """Until interrupted, and then for up to `shutdown_timeout` seconds while requests finish.
 
-    Port 0 is any that is free. `ready` gets the address once connections are accepted.
+    Port 0 is any that is free. `ready` gets the address once connections are accepted. `stopped` is called once the
+    last is closed, which may be long before this returns: a request's thread can't be interrupted.
     """
     with listen(access, port) as listener:
         host = f"[{access.address}]" if access.family == socket.AF_INET6 else access.address
@@ -36,7 +46,14 @@ def serve(app: FastAPI, access: Access, port: int, ready: Callable[[str], object
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         LOG.addFilter(_is_not_cancellation)
-        Server(config, shutdown_timeout).run([listener])
+        Server(config, stopped, shutdown_timeout).run([listener])
+
+
+def exit_soon(status: int) -> None:
+    """End the process even if a thread is still at work, perhaps on a download, for a client that is gone."""
+    timer = threading.Timer(EXIT_SECONDS, os._exit, [status])
+    timer.daemon = True
+    timer.start()
 
 
 def listen(access: Access, port: int) -> socket.socket:
@@ -55,9 +72,9 @@ def listen(access: Access, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     """Uvicorn's own deadline leaves the connections open, so a client that doesn't read can still hold it up."""
 
-    def __init__(self, config: uvicorn.Config, shutdown_timeout: float) -> None:
+    def __init__(self, config: uvicorn.Config, stopped: Callable[[], object], shutdown_timeout: float) -> None:
         super().__init__(config)
-        self._shutdown_timeout = shutdown_timeout
+        self._stopped, self._shutdown_timeout = stopped, shutdown_timeout
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         draining, deadline = asyncio.create_task(super().shutdown(sockets)), time.monotonic() + self._shutdown_timeout
@@ -71,6 +88,7 @@ class Server(uvicorn.Server):
             connection.transport.abort()  # to the application this is a hang-up, so the work stops too
         self.force_exit = True
         await draining
+        self._stopped()
 
 
 def _is_not_cancellation(record: logging.LogRecord) -> bool:
