@@ -7,6 +7,7 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 import hypothesis
 import pytest
 import tiny
+from downloads import skip_if_unreachable
 
 import mirada
 
@@ -46,12 +47,8 @@ def real():
 
     def get(name):
         if name not in loaded:
-            try:
+            with skip_if_unreachable(name):
                 loaded[name] = mirada.load(name)
-            except mirada.CheckpointError as error:
-                if "Hugging Face Hub" not in str(error) and "downloading it failed" not in str(error):
-                    raise
-                pytest.skip(f"{name} can't be downloaded")
             if len(loaded) > 2:
                 del loaded[next(iter(loaded))]
         return loaded[name]

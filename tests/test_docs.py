@@ -13,6 +13,7 @@ import lessons
 import openpyxl
 import pytest
 import typer
+from downloads import skip_if_unreachable
 from PIL import Image
 from serving import serving
 
@@ -66,12 +67,8 @@ def desk(tmp_path, monkeypatch, saved):
     stand_ins = {**SMALLER, "Helsinki-NLP/opus-mt-es-en": saved("marian")[0]}
 
     def locate(name, revision, check, locate=hub.locate):
-        try:
+        with skip_if_unreachable(name):
             return locate(stand_ins.get(name, name), revision, check)
-        except mirada.CheckpointError as error:
-            if "Hugging Face Hub" in str(error) or "downloading it failed" in str(error):
-                pytest.skip(f"{name} can't be downloaded")
-            raise
 
     monkeypatch.setattr(hub, "locate", locate)
     monkeypatch.setattr(Plan, "progress", lambda self, step, *_: min(1.0, step / 2))

@@ -14,11 +14,13 @@ import pytest
 import sentencepiece
 import tokenizers
 import torch
+from downloads import skip_if_unreachable
 from huggingface_hub import snapshot_download
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from mirada.checkpoints import hub
 from mirada.errors import CheckpointError, InputError
 from mirada.inputs.tokenizer import Tokenizer
 
@@ -67,10 +69,8 @@ def as_json(value):
 
 @cache
 def downloaded(name):
-    try:
+    with skip_if_unreachable(name), hub.explained(name):
         folder = Path(snapshot_download(name, allow_patterns=FILES))
-    except Exception as error:
-        pytest.skip(f"{name} can't be downloaded: {type(error).__name__}")
     return {file.name: file.read_bytes() for pattern in FILES for file in folder.glob(pattern)}
 
 

@@ -7,6 +7,8 @@ import pytest
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
+from mirada.checkpoints.hub import UnreachableError
+
 TOUR = Path(__file__).parent.parent / "docs" / "tour.ipynb"
 
 
@@ -15,7 +17,7 @@ def test_the_tour_runs_and_shows_its_views(tmp_path):
     try:
         NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     except CellExecutionError as error:
-        if "Hugging Face Hub" in error.evalue or "downloading it failed" in error.evalue:
+        if error.ename == UnreachableError.__name__:
             pytest.skip(error.evalue)
         raise
     pages = [

@@ -1,131 +1,172 @@
 """Finding a checkpoint's folder: on disk, in the Hugging Face cache, or on the Hub."""
 
+import glob
 import os
 import sys
-from collections.abc import Callable
-from fnmatch import fnmatch
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
 from pathlib import Path
+from typing import Any
 
+from mirada.checkpoints.snapshot import SIDE_FILES, Snapshot, side_files
 from mirada.checkpoints.weight_files import WEIGHT_NAMES, missing_weights, weight_files
 from mirada.errors import CheckpointError, MiradaError, first_line
 from mirada.machine import require_memory
 from mirada.storage import as_path
 
-TOKENIZER_FILES = ["tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "*.model", "*.spm"]
-SIDE_FILES = [
-    *TOKENIZER_FILES,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "generation_config.json",
-    "target_vocab.json",
-    "preprocessor_config.json",
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-    "*_Pooling/config.json",
-    "*_Dense/config.json",
-    "*_Dense/model.safetensors",
-]
+Check = Callable[[Path], object]
+TRIES, LONGEST_WAIT = 5, 300  # seconds; the Hub counts requests over five minutes
 
 
-def locate(name: str | os.PathLike[str], revision: str | None, check: Callable[[Path], object]) -> Path:
+class UnreachableError(CheckpointError):
+    """There is no network, or the Hub won't give this model."""
+
+
+def locate(name: str | os.PathLike[str], revision: str | None, check: Check) -> Path:
     """`check` sees the folder once config.json is there, so that it can refuse before the weights are downloaded."""
-    return _folder(name, revision, lambda: _cached(str(name), revision) or _download(str(name), revision, check))
+    return _folder(name, revision, check)
 
 
 def tokenizer_files(name: str | os.PathLike[str]) -> dict[str, bytes]:
     """A checkpoint's small files, without downloading its weights."""
-    folder = _folder(name, None, lambda: _cached(str(name), None, weights=False) or _download_side_files(str(name)))
+    folder = _folder(name, None, None)
     return {file.name: file.read_bytes() for pattern in ["config.json", *SIDE_FILES] for file in folder.glob(pattern)}
 
 
-def _folder(name: str | os.PathLike[str], revision: str | None, from_hub: Callable[[], Path]) -> Path:
-    path = as_path(name)
+def _folder(name: str | os.PathLike[str], revision: str | None, check: Check | None) -> Path:
+    """With no `check`, only the tokenizer is wanted."""
+    path, weights = as_path(name), check is not None
     if path.is_dir():
         return path
     if path.is_file():
         raise missing_weights(str(name), [path.name], "Give the folder that holds config.json and the weights.")
     if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1 or "\\" in name:
         raise CheckpointError(f"There is no folder {name}")
+    with explained(name, revision):
+        cached = Snapshot.find(name, revision)
+        lacking = cached.lacking(weights) if cached else []
+    if cached and cached.listing and not lacking:
+        return cached.folder
     try:
-        return from_hub()
-    except MiradaError:
-        raise
-    except Exception as error:  # the client raises its HTTP library's errors too, and that library varies by version
-        raise CheckpointError(_explain(error, name, revision)) from None
+        with explained(name, revision):
+            return _download(name, revision, cached, check)
+    except UnreachableError as error:
+        if not cached:
+            raise
+        if not lacking:
+            return cached.folder
+        cure = "Load it once where the Hub can be reached, which fetches only what is missing"
+        if not cached.listing and cached.has_weights:
+            cure += f", or if you know that the copy is whole, load the folder {cached.folder}"
+        raise UnreachableError(f"{error}. The cached copy lacks {', '.join(lacking)}. {cure}") from None
 
 
-def _cached(name: str, revision: str | None, weights: bool = True) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+def _download(name: str, revision: str | None, cached: Snapshot | None, check: Check | None) -> Path:
+    from huggingface_hub import errors, list_repo_tree, snapshot_download
 
-    config = try_to_load_from_cache(name, "config.json", revision=revision)
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    # Another library may have fetched the weights without the tokenizer, or only some of the shards.
-    files = weight_files(folder)
-    reads_input = any(any(folder.glob(pattern)) for pattern in [*TOKENIZER_FILES, "preprocessor_config.json"])
-    return folder if reads_input and (not weights or (files and all(file.is_file() for file in files))) else None
+    def fetch(*files: str) -> Path:
+        return Path(snapshot_download(name, revision=commit, allow_patterns=list(map(glob.escape, files))))
 
+    def listing() -> dict[str, int]:
+        return {each.path: getattr(each, "size", 0) for each in list_repo_tree(name, revision=commit, recursive=True)}
 
-def _listing(name: str, revision: str | None) -> dict[str, int]:
-    """The size of each file."""
-    from huggingface_hub import list_repo_tree, model_info
+    # A cached commit is completed, not replaced by a newer one, unless the Hub has forgotten it.
+    commit, sizes = cached.folder.name if cached else revision, {}
+    if cached:
+        with suppress(errors.RevisionNotFoundError):
+            _wait_for_hub(name, commit)
+            sizes = listing()
+    if not sizes:
+        commit = revision
+        _wait_for_hub(name, commit)
+        sizes = listing()
 
-    model_info(name, revision=revision, timeout=15)  # fails at once without a network, where the rest keep retrying
-    return {entry.path: getattr(entry, "size", 0) for entry in list_repo_tree(name, revision=revision, recursive=True)}
-
-
-def _is_side_file(file: str) -> bool:
-    return any(fnmatch(file, pattern) and file.count("/") == pattern.count("/") for pattern in SIDE_FILES)
-
-
-def _download_side_files(name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    listed = _listing(name, None)
-    files = [file for file in listed if _is_side_file(file) and "/" not in file]
-    if not files:
-        raise CheckpointError(f"{name} has no tokenizer files")
-    files += ["config.json"] * ("config.json" in listed)  # last, since it marks the folder as complete
-    return Path([hf_hub_download(name, file) for file in files][-1]).parent
-
-
-def _download(name: str, revision: str | None, check: Callable[[Path], object]) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    def fetch(file: str) -> Path:
-        return Path(hf_hub_download(name, file, revision=revision))
-
-    sizes = _listing(name, revision)
+    if check is None:
+        if not (files := side_files(sizes, modules=False)):
+            raise CheckpointError(f"{name} has no tokenizer files")
+        return fetch("config.json", *files)
     listed = next((file for file in WEIGHT_NAMES if file in sizes), None)
     if listed is None or "config.json" not in sizes:
         raise missing_weights(name, list(sizes))
-    folder = fetch("config.json").parent
+    folder = fetch("config.json")
+    commit = folder.name
     check(folder)
-    print(f"Downloading {name}.", file=sys.stderr)
-    for file in filter(_is_side_file, sizes):  # before the weights, so that a folder with all its weights is complete
-        fetch(file)
-    files = [file.name for file in weight_files(fetch(listed).parent)] if listed.endswith(".json") else [listed]
-    least = sum(sizes.get(file) or 0 for file in files) // 4  # 32-bit weights, loaded in 8 bits
-    require_memory(least, f"Even in int8, {name}", "choose a smaller model")
-    for file in files:
-        fetch(file)
+    fetch("config.json", *side_files(sizes))
+    if not Snapshot(folder).has_weights:
+        print(f"Downloading {name}.", file=sys.stderr)
+        files = [file.name for file in weight_files(fetch(listed))] if listed.endswith(".json") else [listed]
+        least = sum(sizes.get(file) or 0 for file in files) // 4  # 32-bit weights, loaded in 8 bits
+        require_memory(least, f"Even in int8, {name}", "choose a smaller model")
+        fetch(*files)
     return folder
 
 
-def _explain(error: Exception, name: str, revision: str | None) -> str:
-    from huggingface_hub import errors
+def _wait_for_hub(name: str, revision: str | None) -> None:
+    """This request fails at once without a network, where the others keep retrying. They heed Retry-After unasked."""
+    from huggingface_hub import errors, model_info
 
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    for tries_left in reversed(range(TRIES)):
+        try:
+            model_info(name, revision=revision, timeout=15)
+            return
+        except errors.HfHubHTTPError as error:
+            wait = _asked_wait(error.response)
+            if wait is None or wait > LONGEST_WAIT or not tries_left:
+                raise
+            print(f"The Hub is busy, and asks for a wait of {wait:.0f} s.", file=sys.stderr)
+            time.sleep(wait)
+
+
+def _asked_wait(response: Any) -> float | None:
+    """In seconds. Retry-After holds a number or a date, and the Hub also has a header of its own."""
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    if response.status_code not in (429, 503):
+        return None
+    asked = response.headers.get("Retry-After", "").strip()
+    with suppress(ValueError, OverflowError):
+        return float(asked) if asked.isdigit() else max(0.0, parsedate_to_datetime(asked).timestamp() - time.time())
+    limit = parse_ratelimit_headers(response.headers)
+    return limit.reset_in_seconds if limit else None
+
+
+@contextmanager
+def explained(name: str, revision: str | None = None) -> Iterator[None]:
+    """Turns the errors of the Hub's client into ours."""
+    try:
+        yield
+    except MiradaError:
+        raise
+    except Exception as error:  # the client also lets through those of its HTTP library and of the disk
+        raise _explain(error, name, revision) from None
+
+
+def _explain(error: BaseException, name: str, revision: str | None) -> CheckpointError:
+    from huggingface_hub import errors
+    from huggingface_hub.utils import httpx
+
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        error = error.__cause__ or error
+    response: Any = getattr(error, "response", None)
+    status = getattr(response, "status_code", 0)
     if isinstance(error, errors.GatedRepoError):
-        return f"{name} is gated: accept its terms on huggingface.co, and sign in with `hf auth login`"
+        return UnreachableError(
+            f"{name} is gated: accept its terms on huggingface.co, and sign in with `hf auth login`"
+        )
     if isinstance(error, errors.RevisionNotFoundError):
-        return f"{name} has no revision {revision!r}"
-    if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
-        return f"{name!r} is neither a folder nor a model that you can reach on the Hugging Face Hub"
+        return CheckpointError(f"{name} has no revision {revision!r}")
+    unknown = f"{name!r} is neither a folder nor a model that you can reach on the Hugging Face Hub"
+    if isinstance(error, errors.HFValidationError):
+        return CheckpointError(unknown)
+    if status in (401, 403, 404) and not isinstance(error, errors.RemoteEntryNotFoundError):
+        return UnreachableError(unknown)
+    if status == 429 or status >= 500:
+        when = f"in {wait:,.0f} seconds" if (wait := _asked_wait(response)) else "later"
+        return UnreachableError(f"Can't download {name}, as the Hub is busy (status {status}); try again {when}")
+    if isinstance(error, httpx.TransportError | ConnectionError | TimeoutError):
+        return UnreachableError(f"Can't download {name}; check the network ({first_line(error)})")
     if isinstance(error, OSError) and error.filename:
-        return f"Can't store {name} in {error.filename}: {first_line(error)}"
-    return f"{name} is not on this machine, and downloading it failed; check the network ({first_line(error)})"
+        return CheckpointError(f"Can't store {name} in {error.filename}: {first_line(error)}")
+    return CheckpointError(f"Downloading {name} failed: {first_line(error)}")
