@@ -81,7 +81,7 @@ def test_a_batch_gives_the_same_bits_as_single_calls(small, name, call):
 
 
 @pytest.mark.parametrize(("name", "call"), CALLS.values(), ids=CALLS)
-@pytest.mark.parametrize("bad", [None, 3.5, ["fine", None], "half \ud83d", {"text": "a"}, ("a", "b", "c")], ids=ascii)
+@pytest.mark.parametrize("bad", [None, 3.5, ["fine", None], "half \ud83d", {"text": "a"}, ("a", "b", 3)], ids=ascii)
 def test_what_is_not_text_is_refused(small, name, call, bad):
     with pytest.raises(InputError):
         call(small(name), bad)
@@ -134,7 +134,8 @@ def test_masks_are_filled_in_order_wherever_they_are(saved, small):
 
 def sentence_transformer(source, folder, pooling, *modules):
     tiny.edited(source, folder)
-    listed = [{"type": f"models.{kind}", "path": f"{n}_{kind}"} for n, kind in enumerate(["Pooling", *modules], 1)]
+    paths = {"Transformer": ""} | {kind: f"{n}_{kind}" for n, kind in enumerate(["Pooling", *modules], 1)}
+    listed = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in paths.items()]
     (folder / "modules.json").write_text(json.dumps(listed))
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
@@ -164,6 +165,7 @@ def test_dense_and_normalising_modules_apply_and_survive_a_save(saved, small, tm
     folder = sentence_transformer(saved("bert")[0], tmp_path / "in", {"pooling_mode": "mean"}, "Dense", "Normalize")
     weight = torch.linspace(-0.1, 0.1, 7 * 60).reshape(7, 60)
     (folder / "2_Dense").mkdir()
+    (folder / "2_Dense/config.json").write_text("{}")
     save_file({"linear.weight": weight}, folder / "2_Dense/model.safetensors")
     mirada.load(folder).save(tmp_path / "out")
     expected = np.tanh(weight.numpy() @ small("bert").embed("ab"))

@@ -31,7 +31,7 @@ from mirada.tasks import (
 )
 from mirada.tasks.generate import Stream
 from mirada.tasks.loaded import Loaded
-from mirada.tasks.prompts import check_kinds, is_batch, one_or_many, paired
+from mirada.tasks.prompts import check_kinds, is_batch, one_or_many, paired, unpaired
 from mirada.tasks.routing import Defaults, Named, Work
 
 if TYPE_CHECKING:
@@ -114,13 +114,19 @@ class Model:
         hypothesis: str | None = None,
         truncate: bool = False,
     ) -> Any:
-        """`Label`s, best first. With `labels`, an inference model scores those, by how well `hypothesis` follows."""
+        """`Label`s, best first, or none for an empty text.
+
+        With `labels`, an inference model scores those, by how well `hypothesis` follows.
+        """
         check_kinds(multi_label=multi_label, hypothesis=hypothesis, truncate=truncate)
+        if hypothesis is not None and labels is None:
+            raise InputError("hypothesis needs labels to put in it; to test one claim, classify the pair of texts")
 
         def work(model: Loaded, many: list[Any], language: str | None) -> Any:
             if labels is None:
                 return classify.classify(model, many, multi_label, truncate)
-            form = hypothesis or classify.HYPOTHESES.get(language or "en", classify.HYPOTHESES["en"])
+            usual = classify.HYPOTHESES.get(language or "en", classify.HYPOTHESES["en"])
+            form = usual if hypothesis is None else hypothesis
             return classify.zero_shot(model, many, labels, form, multi_label, truncate)
 
         return self._each("classify" if labels is None else "zero_shot", text_or_image, work)
@@ -141,18 +147,25 @@ class Model:
         """A list of `Label`s for each <mask> or [MASK]."""
         return self._each("fill_mask", text, lambda model, many, _: fill_mask.fill_mask(model, many, top))
 
-    def embed(self, texts: Any, *, truncate: bool = False) -> np.ndarray:
-        """A row for each text or picture, or one vector for one."""
-        check_kinds(truncate=truncate)
-        return self._each("embed", texts, lambda model, many, _: embed.embed(model, many, truncate))
+    def embed(self, texts: Any, *, prompt: str | None = None, truncate: bool = False) -> np.ndarray:
+        """A row for each text or picture, or one vector for one.
 
-    def similarity(self, a: Any, b: Any, *, truncate: bool = False) -> Any:
-        """The cosine of two texts' or pictures' embeddings, or a cross-encoder's score."""
-        check_kinds(truncate=truncate)
-        return self._each("similarity", paired(a, b), lambda model, many, _: embed.similarity(model, many, truncate))
+        `prompt` goes before each text. It names one of the checkpoint's, such as "query", or is the prompt itself.
+        """
+        check_kinds(prompt=prompt, truncate=truncate)
+        return self._each("embed", unpaired(texts), lambda model, many, _: embed.embed(model, many, truncate, prompt))
+
+    def similarity(self, a: Any, b: Any, *, prompt: str | None = None, truncate: bool = False) -> Any:
+        """How close two texts' or pictures' embeddings are, or a cross-encoder's score.
+
+        `a` is the query and `b` the document, for a model that tells them apart, unless one `prompt` is given for both.
+        """
+        check_kinds(prompt=prompt, truncate=truncate)
+        pairs = paired(unpaired(a), unpaired(b))
+        return self._each("similarity", pairs, lambda model, many, _: embed.similarity(model, many, truncate, prompt))
 
     def next_sentence(self, a: Any, b: Any, *, truncate: bool = False) -> Any:
-        """The probability that b follows a."""
+        """The probability that b follows a, or None if either is empty."""
         check_kinds(truncate=truncate)
         pairs = paired(a, b)
         return self._each("next_sentence", pairs, lambda model, many, _: classify.next_sentence(model, many, truncate))

@@ -1,130 +1,151 @@
-"""A vector for each text or picture, pooled as the checkpoint's sentence-transformers files say."""
+"""A vector for each text or picture, and how alike two are."""
 
-import json
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import itertools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
-from safetensors.torch import load as load_tensors
 
-from mirada.checkpoints import Checkpoint
-from mirada.checkpoints.config import Config
 from mirada.decoding.search import check_finite
-from mirada.errors import CheckpointError, first_line
+from mirada.errors import InputError
+from mirada.inputs.chat_template import render_chat
+from mirada.inputs.tokenizer import Wrapped, checked_text
 from mirada.tasks import pictures
-from mirada.tasks.classify import text_scores
+from mirada.tasks.classify import pair_scores
 from mirada.tasks.loaded import Loaded
-from mirada.tasks.reading import averaged, reading, sigmoid, windowed
+from mirada.tasks.reading import TEXTS_AT_ONCE, Tokenized, Window, averaged, chunks, reading, windows
+from mirada.tasks.recipe import SIMILARITIES, is_cross_encoder, recipe_of
+from mirada.tasks.recipe import normalised as normalised
 
-Step = Callable[[np.ndarray], np.ndarray]
+PROMPT_NAME = re.compile(r"[\w-]+", re.ASCII)  # a prompt's own text has spaces or punctuation
 
-# [token, width] -> [width], under each one's older and newer name, in the order in which the older flags join them.
-POOLINGS: dict[tuple[str, str], Step] = {
-    ("cls_token", "cls"): lambda x: x[0],
-    ("max_tokens", "max"): lambda x: x.max(0),
-    ("mean_tokens", "mean"): lambda x: x.sum(0) / len(x),
-    ("mean_sqrt_len_tokens", "mean_sqrt_len_tokens"): lambda x: x.sum(0) / len(x) ** 0.5,
-    ("weightedmean_tokens", "weightedmean"): lambda x: np.average(x, 0, np.arange(1, len(x) + 1, dtype=np.float32)),
-    ("lasttoken", "lasttoken"): lambda x: x[-1],
-}
+
+def embed(model: Loaded, inputs: list[Any], truncate: bool, prompt: str | None = None) -> np.ndarray:
+    """A picture's vector is its first token's. A long text's is the average of its windows'."""
+    if not model.sees_images:
+        return Embedder.asked(model, prompt).vectors(inputs, truncate)
+    if prompt:
+        raise InputError(f"{model.name} reads pictures, so it takes no prompt")
+    rows = [hidden[0] for hidden in pictures.hidden_states(model, inputs, wanted=[0])]
+    return np.array(rows, np.float32).reshape(len(inputs), len(model.embedding.projection.weight))
+
+
+def similarity(model: Loaded, pairs: list[tuple[Any, Any]], truncate: bool, prompt: str | None = None) -> list[float]:
+    """How close the two embeddings are, or the score of a model that was trained to compare pairs."""
+    if is_cross_encoder(model):
+        return pair_scores(model, pairs, truncate, Embedder.asked(model, prompt).prompt)
+    sides = [prompt, prompt]
+    if prompt is None and not model.sees_images:
+        recipe = recipe_of(model)
+        if recipe.prompts["query"] or recipe.prompts["document"] or not recipe.default_prompt:
+            sides = ["query", "document"]
+    vectors = []
+    for side, inputs in zip(sides, ([a for a, _ in pairs], [b for _, b in pairs]), strict=True):
+        keys = [each if isinstance(each, str) else id(each) for each in inputs]
+        unique = dict(zip(keys, inputs, strict=True))
+        found = dict(zip(unique, embed(model, list(unique.values()), truncate, side), strict=True))
+        vectors.append([found[key] for key in keys])
+    measure = SIMILARITIES["cosine"] if model.sees_images else recipe_of(model).similarity
+    return list(map(float, map(measure, *vectors)))
 
 
 @dataclass
-class Recipe:
-    limit: int
-    prompt: str = ""
-    lower_case: bool = False
-    poolings: list[Step] = field(default_factory=lambda: [POOLINGS["mean_tokens", "mean"]])
-    steps: list[Step] = field(default_factory=list)  # [text, width] -> [text, width]
+class Embedder:
+    """A text model with one of its prompts."""
 
-    def pool(self, hidden: np.ndarray) -> np.ndarray:
-        return (
-            self.poolings[0](hidden) if len(self.poolings) == 1 else np.concatenate([p(hidden) for p in self.poolings])
-        )
+    model: Loaded
+    prompt: str
+    role: str | None  # "query" or "document", which may have their own limits and their own parts of the chat template
 
-    def prepare(self, text: Any) -> Any:
-        text = (self.prompt + text.strip()) if isinstance(text, str) else text
-        return text.lower() if self.lower_case and isinstance(text, str) else text
+    def __post_init__(self) -> None:
+        self.recipe = recipe_of(self.model)
+        self.tokenizer, self.limit = self.recipe.tokenizer, self.recipe.limits[self.role]
+        self.is_plain = not self.prompt and not self.recipe.message_format
 
-    def finish(self, rows: np.ndarray) -> np.ndarray:
-        for step in self.steps:
-            rows = step(rows)
-        return rows
+    @classmethod
+    def asked(cls, model: Loaded, prompt: str | None) -> "Embedder":
+        """`prompt` is the name of one of the checkpoint's, or the prompt itself."""
+        recipe = recipe_of(model)
+        if prompt is None:
+            return cls(model, recipe.default_prompt, None)
+        if prompt not in recipe.prompts and PROMPT_NAME.fullmatch(prompt):
+            names = ", ".join(recipe.prompts)
+            raise InputError(
+                f'{model.name} has no prompt named {prompt}; give one of {names}, or a text like "query: "'
+            )
+        return cls(model, recipe.prompts.get(prompt, prompt), prompt if prompt in recipe.limits else None)
 
+    def vectors(self, inputs: list[Any], truncate: bool) -> np.ndarray:
+        model, recipe = self.model, self.recipe
+        result = np.empty((len(inputs), recipe.width), np.float32)
+        for start in range(0, len(inputs), TEXTS_AT_ONCE):
+            groups = self._windows(inputs[start : start + TEXTS_AT_ONCE], truncate)
+            readings = (reading(model, each.wrapped.ids, each.wrapped.types) for group in groups for each in group)
+            pooled = np.stack([recipe.pool(hidden, self._unpooled) for hidden in model.engine.read(readings)])
+            result[start : start + len(groups)] = recipe.finish(averaged(pooled, groups))
+        return check_finite(result)
 
-_recipes: WeakKeyDictionary[Checkpoint, Recipe] = WeakKeyDictionary()
+    def _windows(self, inputs: list[Any], truncate: bool) -> list[list[Window]]:
+        tokenizer = self.tokenizer
+        if not self.is_plain:
+            return [self._framed_windows(each, truncate) for each in inputs]
+        pairs = [each if isinstance(each, tuple) and len(each) == 2 else (each,) for each in inputs]
+        texts = list(itertools.chain.from_iterable(pairs))
+        ids = iter(texts if all(isinstance(text, Tokenized) for text in texts) else tokenizer.encode_many(texts))
+        return [windows(self.model, next(ids), next(ids) if pair[1:] else None, self.limit, truncate) for pair in pairs]
 
+    def _framed_windows(self, text: Any, truncate: bool) -> list[Window]:
+        """Each window of a long text keeps what the prompt and the template put around it."""
+        if isinstance(text, Tokenized):
+            text = self.tokenizer.decode(text, special_tokens=True)
+        whole = self._encode(text)
+        if len(whole) <= self.limit:
+            return [_window(whole, 1)]
+        frame = self._encode("" if isinstance(text, str) else [{**each, "content": ""} for each in _messages(text)])
+        before = _shared_start(whole, frame)
+        end = len(whole) - _shared_start(whole[::-1], frame[before:][::-1])
+        room = self.limit - before - (len(whole) - end)
+        if room < 2:
+            raise InputError(f"The prompt leaves no room for text in the {self.limit} tokens of {self.model.name}")
+        parts = chunks(whole[before:end], room, truncate)
+        return [_window(whole[:before] + part + whole[end:], len(part)) for part in parts]
 
-def embed(model: Loaded, inputs: list[Any], truncate: bool) -> np.ndarray:
-    """A picture's vector is its first token's. A long text's is the average of its windows'."""
-    if model.sees_images:
-        rows = [hidden[0] for hidden in pictures.hidden_states(model, inputs, wanted=[0])]
-        return np.array(rows, np.float32).reshape(len(inputs), len(model.embedding.projection.weight))
-    if model.checkpoint not in _recipes:
-        _recipes[model.checkpoint] = _read_recipe(model)
-    recipe = _recipes[model.checkpoint]
-    nothing = recipe.finish(recipe.pool(np.ones((1, model.embedding.tokens.weight.shape[1]), np.float32))[None])
-    result, done = np.empty((len(inputs), nothing.shape[1]), np.float32), 0
-    for groups in windowed(model, map(recipe.prepare, inputs), recipe.limit, truncate):
-        readings = (reading(model, each.wrapped.ids, each.wrapped.types) for group in groups for each in group)
-        pooled = np.stack([recipe.pool(hidden) for hidden in model.engine.read(readings)])
-        result[done : done + len(groups)] = recipe.finish(averaged(pooled, groups))
-        done += len(groups)
-    return check_finite(result)
+    def _encode(self, text: Any) -> list[int]:
+        recipe, tokenizer = self.recipe, self.tokenizer
+        if not recipe.message_format:
+            return tokenizer.encode(self.prompt + checked_text(text))
+        messages = [{"role": "system", "content": self.prompt}] * bool(self.prompt) + _messages(text)
+        if recipe.message_format == "structured":
+            messages = [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in messages]
+        role = {"task": self.role} if self.role else {}
+        variables = {**tokenizer.special, "add_generation_prompt": False, **role, **recipe.template_variables}
+        return tokenizer.encode(render_chat(tokenizer.chat_template or "", messages, variables), special_tokens=False)
 
-
-def similarity(model: Loaded, pairs: list[tuple[Any, Any]], truncate: bool) -> list[float]:
-    """The cosine of the two embeddings, or the score of a model that was trained to compare pairs."""
-    if "sequence" in model.heads and len(model.labels) == 1 and not model.sees_images:
-        return [float(row[0]) for row in text_scores(model, "sequence", pairs, sigmoid, truncate)]
-    unique = {each if isinstance(each, str) else id(each): each for pair in pairs for each in pair}
-    vectors = dict(zip(unique, normalised(embed(model, list(unique.values()), truncate)), strict=True))
-    sides = ([vectors[each if isinstance(each, str) else id(each)] for each in pair] for pair in pairs)
-    return [min(1.0, max(-1.0, float((first * second).sum()))) for first, second in sides]
-
-
-def normalised(rows: np.ndarray) -> np.ndarray:
-    return rows / np.sqrt((rows * rows).sum(-1, keepdims=True)).clip(1e-12)
-
-
-def _read_recipe(model: Loaded) -> Recipe:
-    checkpoint = model.checkpoint
-    text, prompts = (checkpoint.settings(f) for f in ("sentence_bert_config.json", "config_sentence_transformers.json"))
-    try:
-        limit = Config(text).size("max_seq_length", model.tokenizer.max_length or model.context)
-        prompt = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), "")
-        if not isinstance(prompt, str):
-            raise ValueError("its default prompt is not text")
-        recipe = Recipe(min(limit, model.context), prompt, bool(text.get("do_lower_case")))
-        for module in json.loads(checkpoint.files.get("modules.json", b"[]")):
-            kind, settings = module["type"].rpartition(".")[2], checkpoint.settings(f"{module['path']}/config.json")
-            if kind == "Pooling":
-                flagged = [new for old, new in POOLINGS if settings.get(f"pooling_mode_{old}")]
-                by_name = {new: pool for (_, new), pool in POOLINGS.items()}
-                recipe.poolings = [by_name[name] for name in np.ravel(settings.get("pooling_mode", flagged)).tolist()]
-                if not recipe.poolings or (prompt and not settings.get("include_prompt", True)):
-                    raise ValueError("its pooling is not one that Mirada implements")
-            elif kind == "Dense":
-                recipe.steps.append(_dense(settings, checkpoint.files[f"{module['path']}/model.safetensors"]))
-            elif kind == "Normalize":
-                recipe.steps.append(normalised)
-            elif kind != "Transformer":
-                raise ValueError(f"Mirada doesn't implement the module {kind}")
-        with np.errstate(all="ignore"):  # shows whether the modules fit together
-            if not np.isfinite(recipe.finish(recipe.pool(np.ones((1, model.width), np.float32))[None])).all():
-                raise ValueError("its weights are not finite")
-    except Exception as error:  # several small files, any of which may be odd
-        raise CheckpointError(
-            f"Can't use the sentence-transformers files of {model.name}: {first_line(error)}"
-        ) from None
-    return recipe
+    @cached_property
+    def _unpooled(self) -> int:
+        """How many tokens at the start stay out of the pooling."""
+        if self.recipe.pools_prompt or self.recipe.message_format or not self.prompt:
+            return 0
+        ids = self.tokenizer.encode(self.prompt)
+        return len(ids) - bool(self.tokenizer.special_ids.intersection(ids[-1:]))
 
 
-def _dense(settings: dict[str, Any], weights: bytes) -> Step:
-    tensors = {name: tensor.float().numpy() for name, tensor in load_tensors(weights).items()}
-    matrix, bias = tensors["linear.weight"], tensors.get("linear.bias", 0)
-    activations: dict[str, Step] = {"Tanh": np.tanh, "Identity": np.asarray}
-    activation = activations[settings.get("activation_function", "Tanh").rpartition(".")[2]]
-    return lambda rows: activation(np.einsum("ti,oi->to", rows, matrix) + bias)  # BLAS would let neighbours matter
+def _messages(given: Any) -> list[Any]:
+    if isinstance(given, str):
+        return [{"role": "user", "content": given}]
+    messages = given if isinstance(given, list) and given else [given]
+    for each in messages:
+        if not isinstance(each, Mapping) or not all(isinstance(each.get(key), str) for key in ("role", "content")):
+            raise InputError(f'Expected text, or messages with a "role" and a "content", not {ascii(each)[:60]}')
+    return messages
+
+
+def _window(ids: list[int], weight: int) -> Window:
+    return Window(Wrapped(ids, [0] * len(ids), 0, len(ids)), weight)
+
+
+def _shared_start(first: list[int], second: list[int]) -> int:
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))

@@ -14,7 +14,7 @@ MAX_CHARACTERS_PER_TOKEN = 256  # on average; past this a text is refused withou
 KINDS: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("truncate", "multi_label", "overwrite"), (int | np.bool_, "True or False")),
     **dict.fromkeys(("language", "source", "target"), (str, "a language code, such as en, es or ca")),
-    **dict.fromkeys(("hypothesis", "revision"), (str, "text")),
+    **dict.fromkeys(("hypothesis", "revision", "prompt"), (str, "text")),
     "template": (Mapping, "a mapping of the chat template's variables"),
 }
 
@@ -31,6 +31,11 @@ def is_batch(inputs: Any, ids: bool = True) -> bool:
 
 def one_or_many(inputs: Any, task: Callable[[list[Any]], list[Result]], ids: bool = True) -> Any:
     return task(list(inputs)) if is_batch(inputs, ids) else task([inputs])[0]
+
+
+def unpaired(inputs: Any) -> Any:
+    """Where a pair means nothing, a tuple is as good as a list."""
+    return list(inputs) if isinstance(inputs, tuple) else inputs
 
 
 def paired(first: Any, second: Any) -> Any:
