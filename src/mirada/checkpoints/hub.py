@@ -1,6 +1,5 @@
 """Finding a checkpoint's folder: on disk, in the Hugging Face cache, or on the Hub."""
 
-import glob
 import os
 import sys
 import time
@@ -64,42 +63,35 @@ def _folder(name: str | os.PathLike[str], revision: str | None, check: Check | N
 
 
 def _download(name: str, revision: str | None, cached: Snapshot | None, check: Check | None) -> Path:
-    from huggingface_hub import errors, list_repo_tree, snapshot_download
+    from huggingface_hub import errors, hf_hub_download, list_repo_tree, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
-    def fetch(*files: str) -> Path:
-        return Path(snapshot_download(name, revision=commit, allow_patterns=list(map(glob.escape, files))))
+    def fetch(files: list[str]) -> None:
+        for file in files:
+            hf_hub_download(name, file, revision=folder.name)
 
-    def listing() -> dict[str, int]:
-        return {each.path: getattr(each, "size", 0) for each in list_repo_tree(name, revision=commit, recursive=True)}
-
-    # A cached commit is completed, not replaced by a newer one, unless the Hub has forgotten it.
-    commit, sizes = cached.folder.name if cached else revision, {}
-    if cached:
-        with suppress(errors.RevisionNotFoundError):
-            _wait_for_hub(name, commit)
-            sizes = listing()
-    if not sizes:
-        commit = revision
-        _wait_for_hub(name, commit)
-        sizes = listing()
-
-    if check is None:
-        if not (files := side_files(sizes, modules=False)):
-            raise CheckpointError(f"{name} has no tokenizer files")
-        return fetch("config.json", *files)
-    listed = next((file for file in WEIGHT_NAMES if file in sizes), None)
-    if listed is None or "config.json" not in sizes:
+    try:  # a cached commit is completed, not replaced by a newer one
+        _wait_for_hub(name, commit := cached.folder.name if cached else revision)
+    except errors.RevisionNotFoundError:  # unless the Hub has forgotten it
+        _wait_for_hub(name, commit := revision)
+    sizes = {each.path: getattr(each, "size", 0) for each in list_repo_tree(name, revision=commit, recursive=True)}
+    small, listed = side_files(sizes, modules=bool(check)), next((file for file in WEIGHT_NAMES if file in sizes), "")
+    if check and not (listed and "config.json" in sizes):
         raise missing_weights(name, list(sizes))
-    folder = fetch("config.json")
-    commit = folder.name
-    check(folder)
-    fetch("config.json", *side_files(sizes))
-    if not Snapshot(folder).has_weights:
+    if not check and not small:
+        raise CheckpointError(f"{name} has no tokenizer files")
+    with disable_progress_bars():  # this call also stores the listing
+        folder = Path(snapshot_download(name, revision=commit, allow_patterns="config.json"))
+    if check:
+        check(folder)
+    fetch(small)
+    if check and not Snapshot(folder).has_weights:
         print(f"Downloading {name}.", file=sys.stderr)
-        files = [file.name for file in weight_files(fetch(listed))] if listed.endswith(".json") else [listed]
+        fetch([listed] if listed.endswith(".json") else [])
+        files = [file.name for file in weight_files(folder)] or [listed]
         least = sum(sizes.get(file) or 0 for file in files) // 4  # 32-bit weights, loaded in 8 bits
         require_memory(least, f"Even in int8, {name}", "choose a smaller model")
-        fetch(*files)
+        fetch(files)
     return folder
 
 
@@ -165,6 +157,8 @@ def _explain(error: BaseException, name: str, revision: str | None) -> Checkpoin
     if status == 429 or status >= 500:
         when = f"in {wait:,.0f} seconds" if (wait := _asked_wait(response)) else "later"
         return UnreachableError(f"Can't download {name}, as the Hub is busy (status {status}); try again {when}")
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return UnreachableError(f"Can't download {name}, as HF_HUB_OFFLINE is set")
     if isinstance(error, httpx.TransportError | ConnectionError | TimeoutError):
         return UnreachableError(f"Can't download {name}; check the network ({first_line(error)})")
     if isinstance(error, OSError) and error.filename:

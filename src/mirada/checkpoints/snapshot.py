@@ -84,8 +84,8 @@ class Snapshot:
         if self._has("modules.json"):
             modules = json.loads((self.folder / "modules.json").read_bytes())
             configured = [module["path"] for module in modules if module["type"].endswith(("Pooling", "Dense"))]
-            files += ["sentence_bert_config.json", "config_sentence_transformers.json"]
-            return files + [f"{path}/config.json" for path in configured]
+            # These stand for the optional config_sentence_transformers.json too, which is asked for along with them.
+            return [*files, "sentence_bert_config.json", *(f"{path}/config.json" for path in configured)]
         architecture = str((config.get("architectures") or [""])[0])
         if architecture.endswith(GENERATORS):
             return [*files, "generation_config.json"]
