@@ -4,6 +4,7 @@ import datetime
 import json
 import os
 import stat
+import subprocess
 import sys
 from pathlib import Path
 
@@ -70,6 +71,22 @@ def test_a_drawing_never_replaces_a_picture(cli, line):  # noqa: F811
     before = Path("pictures/a.png").read_bytes()
     assert_refused(cli(f"detect @detr {line} --threshold 0 --overwrite"), "input")
     assert Path("pictures/a.png").read_bytes() == before
+
+
+@on_posix
+def test_what_a_killed_process_was_writing_is_cleared_away():
+    script = """if True:
+        import os, pathlib, mirada.storage
+        with mirada.storage.new_file(pathlib.Path("a.html"), False) as path:
+            path.touch()
+            os._exit(0)"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert len(list(Path().iterdir())) == 1
+    with new_file(Path("a.html"), overwrite=True) as outer:
+        outer.write_text("alive")
+        with new_file(Path("a.html"), overwrite=True) as inner:
+            inner.touch()
+    assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("a.html", "alive")]
 
 
 def test_a_table_gains_columns_in_place(cli):  # noqa: F811

@@ -3,10 +3,14 @@
 import errno
 import json
 import os
+import platform
+import re
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from os.path import samestat
 from pathlib import Path
 from typing import Any
@@ -66,19 +70,41 @@ def check_target(path: Path, overwrite: bool) -> None:
 def staged(path: Path, name: Path | None = None) -> Iterator[Path]:
     """A free name beside `path` to write under, or the given one. Whatever is still there at the end is removed."""
     path = as_path(path).resolve()
-    temporary = name or path.parent / f".{path.stem[:40]}.{secrets.token_hex(4)}.partial{path.suffix[:16]}"
+    start, end = f".{path.stem[:40]}.{zlib.crc32(platform.node().encode()):08x}-", f".partial{path.suffix[:16]}"
+    temporary = name or path.parent / f"{start}{os.getpid()}-{secrets.token_hex(4)}{end}"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(path.parent, start, end)
         yield temporary
     except BrokenPipeError:
         raise
     except OSError as error:
         raise InputError(f"Can't write {path}: {first_line(error)}") from None
     finally:
-        if temporary.is_dir():
-            shutil.rmtree(temporary, ignore_errors=True)
-        elif temporary.exists():
-            temporary.unlink()
+        _remove(temporary)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif path.exists():
+        path.unlink()
+
+
+def _remove_abandoned(folder: Path, start: str, end: str) -> None:
+    """What a process on this machine was writing for the same file when it was killed."""
+    for name in _staged_names(folder):
+        if found := re.fullmatch(rf"{re.escape(start)}(\d{{1,9}})-[0-9a-f]{{8}}{re.escape(end)}", name):
+            import psutil
+
+            if not psutil.pid_exists(int(found[1])):
+                with suppress(OSError):  # it may be another user's
+                    _remove(folder / name)
+
+
+@lru_cache(16)  # or writing many files into one folder would take n² time
+def _staged_names(folder: Path) -> list[str]:
+    return [path.name for path in folder.glob(".*.partial*")]
 
 
 @contextmanager

@@ -107,7 +107,9 @@ def entities(inputs: InputFlags, output: OutputFlags, model: ModelFlags, text: T
         return aligned([[each.text, each.label, f"{each.start}-{each.end}", f"{each.score:.3f}"] for each in found])
 
     prepare = prepared(model, "entities", lambda loaded, texts: loaded.entities(texts))
-    task = Task([text_column(inputs)], prepare, ["entities", "entity_spans"], cells, lines, brief=True)
+    task = Task(
+        [text_column(inputs)], prepare, ["entities", "entity_spans"], cells, lines, brief=True, finds_spans=True
+    )
     run_task(task, None if text is None else [text], inputs, output)
 
 
@@ -141,7 +143,7 @@ def answer(
         return found[0].text if len(found) == 1 else _ranking([(each.text, each.score) for each in found])
 
     columns = ["answer", "answer_start", "answer_end", "answer_score"]
-    task = Task(wanted, prepared(model, "answer", call), columns, cells, lines, whole=True)
+    task = Task(wanted, prepared(model, "answer", call), columns, cells, lines, whole=True, finds_spans=True)
     run_task(task, None if context is None else [context], inputs, output)
 
 

@@ -21,6 +21,7 @@ from mirada.cli.terminal import complain, show, tell
 from mirada.errors import InputError, MiradaError
 from mirada.storage import is_stream
 from mirada.tables import Column, Row, Table, read_table, write_table
+from mirada.tables.cells import as_text, places_in_cell
 from mirada.tables.formats import IMAGE_SUFFIXES, input_format, output_format
 from mirada.tasks.failures import results_or_errors
 
@@ -42,6 +43,7 @@ class Task:
     brief: bool = False  # whether lines of plain text get only the first column, the rest being details
     rearrange: Callable[[Finished], Iterable[Any]] | None = None  # takes and gives pairs of a row and its results
     in_context: Callable[[Iterator[Row]], Iterator[Row]] | None = None  # gives lines of plain text their neighbours
+    finds_spans: bool = False  # whether a result is a list of places in the first input
 
 
 def text_column(inputs: InputFlags, *more: str, strip: bool = True) -> Column:
@@ -60,7 +62,8 @@ def run_task(task: Task, given: Sequence[str] | None, inputs: InputFlags, output
         return _run_one(task, tuple(given), output)
     with open_input(task.wanted, inputs, task.whole, may_replace=not task.rearrange) as table:
         if table.whole:
-            return _run_one(task, next((row.inputs for row in table), ("",)), output)
+            (row,) = table
+            return _run_one(task, row.inputs, output, lambda result: _placed_in_cell(task, table, row, result))
         if task.in_context and table.format == "text" and inputs.whole is None:
             table.rows = task.in_context(table.rows)
         failed = _run_rows(task, table, output, inputs.resume)
@@ -108,14 +111,16 @@ def _is_file(text: str) -> bool:
     return os.path.isfile(text)  # noqa: PTH113 (Path raises if the text is long)
 
 
-def _run_one(task: Task, given: tuple[str, ...], output: OutputFlags) -> None:
+def _run_one(
+    task: Task, given: tuple[str, ...], output: OutputFlags, placed: Callable[[Any], Any] = lambda x: x
+) -> None:
     if writes_table(output):
         row = Row(1, {column.role: value for column, value in zip(task.wanted, given, strict=True)}, given)
         with write_table(output.out, like=None, added=task.columns, overwrite=output.overwrite) as writer:
-            writer.write(row, dict(zip(task.columns, task.cells(task.prepare(None)([given])[0]), strict=True)))
+            writer.write(row, dict(zip(task.columns, task.cells(placed(task.prepare(None)([given])[0])), strict=True)))
         return
     with opened(output) as out:
-        result = task.prepare(None)([given])[0]
+        result = placed(task.prepare(None)([given])[0])
         if writes_json(output):
             show_json(result, out)
         elif text := task.text(result):
@@ -138,7 +143,10 @@ def _run_rows(task: Task, table: Table, output: OutputFlags, resume: bool) -> in
             result = next(found) if _has_input(row) else None
             if problem := row.problem or (str(result) if isinstance(result, MiradaError) else None):
                 _report(row, problem, problems)
-            yield row, {} if problem or result is None else dict(zip(task.columns, task.cells(result), strict=True))
+            if problem or result is None:
+                yield row, {}
+            else:
+                yield row, dict(zip(task.columns, task.cells(_placed_in_cell(task, table, row, result)), strict=True))
 
     def finished() -> Generator[tuple[Row, dict[str, Any]]]:
         for row, kept in progress.finished_rows(table, format, added) if progress else ():
@@ -164,6 +172,20 @@ def _run_rows(task: Task, table: Table, output: OutputFlags, resume: bool) -> in
         for row, results in (task.rearrange or iter)(recorded(rows)):
             writer.write(row, results)
     return problems.total()
+
+
+def _placed_in_cell(task: Task, table: Table, row: Row, result: Any) -> Any:
+    """The model read a cleaned text, but the user has the cell, so offsets must count in that."""
+    if not task.finds_spans:
+        return result
+    cell = as_text(row.cells[table.input_columns[0]])
+    places = places_in_cell(cell, strip=not table.whole)
+
+    def placed(span: Any) -> Any:
+        start, end = places[span.start], places[span.end]
+        return span._replace(text=cell[start:end], start=start, end=end)
+
+    return [span if span.start is None or cell == row.inputs[0] else placed(span) for span in result]
 
 
 def _report(row: Row, problem: str, problems: Counter[str]) -> None:

@@ -1,10 +1,13 @@
 """One value as text, for a model or for a file."""
 
 import datetime
+import itertools
 import json
 import math
 import re
 import unicodedata
+from array import array
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -93,6 +96,28 @@ def as_input(value: Any, *, strip: bool = True) -> str:
     text = "".join([unicodedata.normalize("NFC", part) for part in parts])
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\u00a0", " ").replace("\u202f", " ")
     return text.strip() if strip or text.isspace() else text
+
+
+def places_in_cell(value: Any, *, strip: bool = True) -> Sequence[int]:
+    """Where in the cell each character of `as_input`'s text comes from, and then where the last one ends."""
+    text = as_text(value)
+    if as_input(text, strip=strip) == text:
+        return range(len(text) + 1)
+    first, last = (len(text) - len(text.lstrip()), len(text.rstrip())) if strip or text.isspace() else (0, len(text))
+    starts = [at for at in range(first, last) if at == first or not _joins_previous(text, at)]
+    places = array("L")
+    for start, end in itertools.pairwise([*starts, last]):
+        length = 1 if text[start:end].isspace() else len(as_input(text[start:end], strip=False))
+        places.extend(min(start + offset, end - 1) for offset in range(length))
+    places.append(last)
+    return places
+
+
+def _joins_previous(text: str, at: int) -> bool:
+    """An accent, the rest of a Korean syllable, or the second half of a Windows line end."""
+    return (
+        unicodedata.category(text[at])[0] == "M" or "\u1160" <= text[at] <= "\u11ff" or text[at - 1 : at + 1] == "\r\n"
+    )
 
 
 def plain(result: Any) -> Any:
