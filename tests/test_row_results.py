@@ -48,3 +48,14 @@ def test_a_multi_label_model_gives_every_label_that_applies(cli, saved, tmp_path
 def test_a_cause_that_many_rows_share_is_not_repeated_without_end(cli):  # noqa: F811
     status, _, err = cli("fill-mask @bert-words --format jsonl", '{"text": "<mask>"}\n' + "7\n" * 30 + "{\n")
     assert status == 1 and err.count("not a JSON object") == 20 and "Line 32" in err and "31 of the rows" in err
+
+
+@pytest.mark.parametrize("line", ["classify @bert-sequence ''", "next-sentence @bert-next '' Tea"])
+def test_an_empty_text_has_an_empty_result(cli, line):  # noqa: F811
+    assert cli(line) == cli(f"{line} --out out.csv") == (0, "", "")
+    assert list(rows("out.csv")[0].values())[-1] == ""
+
+
+def test_a_prompt_goes_before_each_text(cli):  # noqa: F811
+    assert cli("embed @bert Tea --prompt 'query: '") == cli("embed @bert 'query: Tea'") != cli("embed @bert Tea")
+    assert cli("similarity @bert Tea Rice --prompt 'a ' --json") == cli("similarity @bert 'a Tea' 'a Rice' --json")

@@ -5,7 +5,7 @@ import math
 from typing import Annotated, Any
 
 from mirada.cli.flags import InputFlags, ModelFlags, OutputFlags, Truncate, flag
-from mirada.cli.reading_commands import number_task, prepared
+from mirada.cli.reading_commands import Prompt, number_task, prepared
 from mirada.cli.rows import Task, run_task, text_column
 from mirada.cli.writing_commands import Text
 from mirada.errors import InputError
@@ -19,17 +19,18 @@ def embed(
     query: Annotated[str | None, flag(help="Rank the inputs by their similarity to this text or picture.")] = None,
     top: Annotated[int, flag(help="Inputs to keep, with --query; 0 keeps all.  [default: 10]")] = 10,
     truncate: Truncate = False,
+    prompt: Prompt = None,
 ) -> None:
     """A vector for each text, protein or picture. Use --out vectors.npy for an array."""
     wanted = [text_column(inputs)]
     if query is None:
-        prepare = prepared(model, "embed", lambda loaded, texts: loaded.embed(texts, truncate=truncate))
+        prepare = prepared(model, "embed", lambda loaded, texts: loaded.embed(texts, truncate=truncate, prompt=prompt))
         task = Task(wanted, prepare, ["embedding"], lambda vector: [vector], lambda vector: " ".join(map(str, vector)))
     else:
         if top < 0:
             raise InputError(f"--top must be 0 or more, not {top}")
         prepare = prepared(
-            model, "similarity", lambda loaded, texts: loaded.similarity(query, texts, truncate=truncate)
+            model, "similarity", lambda loaded, texts: loaded.similarity(query, texts, truncate=truncate, prompt=prompt)
         )
         task = number_task(wanted, prepare, "similarity")
 

@@ -17,6 +17,10 @@ from mirada.tables import Column, Table
 
 Second = Annotated[str | None, Argument(help="The second text of a pair.", show_default=False)]
 SecondColumn = Annotated[str | None, flag(help="The column with the second text of each pair.")]
+Prompt = Annotated[
+    str | None,
+    flag(help='Goes before each text: one of the model\'s by name, such as query, or a text such as "query: ".'),
+]
 FIRST_NAMES, SECOND_NAMES = ("sentence1", "text1", "premise", "a"), ("sentence2", "text2", "hypothesis", "b")
 MOST_LABELS = 100_000  # each takes two columns of a table
 DIGITS = 6
@@ -184,9 +188,12 @@ def similarity(
     second: Second = None,
     second_column: SecondColumn = None,
     truncate: Truncate = False,
+    prompt: Prompt = None,
 ) -> None:
-    """How alike two texts or two pictures are, from -1 to 1."""
-    prepare = prepared(model, "similarity", lambda loaded, a, b: loaded.similarity(a, b, truncate=truncate))
+    """How alike two texts or two pictures are, or how well the second answers the first."""
+    prepare = prepared(
+        model, "similarity", lambda loaded, a, b: loaded.similarity(a, b, truncate=truncate, prompt=prompt)
+    )
     run_task(
         number_task(pair_columns(inputs, second_column), prepare, "similarity"), _both(first, second), inputs, output
     )

@@ -117,13 +117,13 @@ def _run_one(
     if writes_table(output):
         row = Row(1, {column.role: value for column, value in zip(task.wanted, given, strict=True)}, given)
         with write_table(output.out, like=None, added=task.columns, overwrite=output.overwrite) as writer:
-            writer.write(row, dict(zip(task.columns, task.cells(placed(task.prepare(None)([given])[0])), strict=True)))
+            writer.write(row, _by_column(task, placed(task.prepare(None)([given])[0])))
         return
     with opened(output) as out:
         result = placed(task.prepare(None)([given])[0])
         if writes_json(output):
             show_json(result, out)
-        elif text := task.text(result):
+        elif result is not None and (text := task.text(result)):
             show(text + "\n", out)
 
 
@@ -143,10 +143,7 @@ def _run_rows(task: Task, table: Table, output: OutputFlags, resume: bool) -> in
             result = next(found) if _has_input(row) else None
             if problem := row.problem or (str(result) if isinstance(result, MiradaError) else None):
                 _report(row, problem, problems)
-            if problem or result is None:
-                yield row, {}
-            else:
-                yield row, dict(zip(task.columns, task.cells(_placed_in_cell(task, table, row, result)), strict=True))
+            yield row, {} if problem else _by_column(task, _placed_in_cell(task, table, row, result))
 
     def finished() -> Generator[tuple[Row, dict[str, Any]]]:
         for row, kept in progress.finished_rows(table, format, added) if progress else ():
@@ -174,9 +171,13 @@ def _run_rows(task: Task, table: Table, output: OutputFlags, resume: bool) -> in
     return problems.total()
 
 
+def _by_column(task: Task, result: Any) -> dict[str, Any]:
+    return {} if result is None else dict(zip(task.columns, task.cells(result), strict=True))
+
+
 def _placed_in_cell(task: Task, table: Table, row: Row, result: Any) -> Any:
     """The model read a cleaned text, but the user has the cell, so offsets must count in that."""
-    if not task.finds_spans:
+    if not (task.finds_spans and result):
         return result
     cell = as_text(row.cells[table.input_columns[0]])
     places = places_in_cell(cell, strip=not table.whole)
