@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import mirada
 from mirada import CheckpointError, InputError, MiradaError, ResourceError, machine, nn
-from mirada.inputs import chat_template
+from mirada.inputs import template_process
 from mirada.storage import as_path
 
 PICTURE, TEXT, BRIEF = Image.new("RGB", (40, 30), "red"), "the cat sat.", {"max_new_tokens": 2}
@@ -111,10 +111,10 @@ DOUBLING = "{{% set n = namespace(x={}) %}}{{% for _ in range(99) %}}{{% set n.x
     ],
 )
 def test_a_chat_template_has_a_budget(template, monkeypatch):
-    monkeypatch.setattr(chat_template, "MAX_SECONDS", 0.1)
-    monkeypatch.setattr(chat_template, "MAX_CHARACTERS", 10_000)
+    monkeypatch.setattr(template_process, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(template_process, "MAX_MEMORY", 2**28)
     with pytest.raises(CheckpointError, match="chat template failed"):
-        chat_template.render_chat(template, [], {})
+        template_process.run_template(template, {})
 
 
 def test_any_prompt_and_any_option(llama):

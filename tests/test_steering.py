@@ -74,9 +74,8 @@ def test_a_bias_acts_on_beams_as_transformers_sequence_bias_does(saved, llama):
 def test_every_result_fits_its_schema(writers, name, schema, strategy, seed):
     best = writers[name].generate(f"a {seed}", schema=schema, seed=seed, **strategy)
     for result in (best, *best.alternatives):
-        assert result.finish_reason == "stop" or name == "bart"  # whose limit is 90 tokens
-        if result.finish_reason == "stop":
-            jsonschema.validate(json.loads(result.text), schema)
+        assert result.finish_reason == "stop"
+        jsonschema.validate(json.loads(result.text), schema)
 
 
 @pytest.mark.parametrize("name", ["bytes", "pieces"])

@@ -33,6 +33,13 @@ UNIMPLEMENTED: dict[str, Any] = {
     "encoder_repetition_penalty": 1.0,
     "encoder_no_repeat_ngram_size": 0,
     "exponential_decay_length_penalty": None,
+    "token_healing": False,
+    "dola_layers": None,
+    "constraints": [],
+    "force_words_ids": [],
+    "forced_decoder_ids": [],
+    "watermarking_config": None,
+    "assistant_ensemble_weight": None,
 }
 
 
@@ -53,7 +60,7 @@ def _real(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def _number(default: float, expected: str, valid: Callable[[Any], bool]) -> Any:
+def _number(default: float | None, expected: str, valid: Callable[[Any], bool]) -> Any:
     return _option(default, expected, lambda x: _real(x) and valid(x), float)
 
 
@@ -106,6 +113,7 @@ class Options:
     min_new_tokens: int | None = _count(None)
     max_length: int | None = _count(None, least=1)
     min_length: int = _count(0)
+    max_time: float | None = _number(None, "a number of seconds, 0 or more", lambda x: 0 <= x <= sys.float_info.max)
     do_sample: bool = _flag()
     temperature: float = _number(1.0, "a number, 0 or more", lambda x: 0 <= x <= sys.float_info.max)
     top_k: int = _count(0)
@@ -203,13 +211,20 @@ def _checked(name: str, value: Any, vocabulary: float) -> Any:
 
 
 def _stored_defaults(stored: Mapping[str, Any], chosen: Mapping[str, Any], vocabulary: int) -> dict[str, Any]:
-    for name, harmless in UNIMPLEMENTED.items():
-        if stored.get(name) not in (None, harmless):
-            raise CheckpointError(f"The model's generation settings use {name}, which Mirada doesn't implement")
+    lacking = [name for name, harmless in UNIMPLEMENTED.items() if stored.get(name) not in (None, harmless)]
+    if stored.get("cache_implementation") == "quantized":  # the other kinds of cache are exact
+        lacking.append("cache_implementation")
+    if lacking:
+        raise CheckpointError(
+            f"The model's generation settings use {lacking[0]}, which Mirada doesn't implement; "
+            "to do without it, remove it from a copy of the model"
+        )
     values = {**stored, "stop": stored.get("stop_strings"), **dict.fromkeys(NEVER_STORED)}
     for total, new in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
         if total in chosen:
             values[new] = None
+    if "schema" in chosen:  # JSON repeats its punctuation, so a ban that was meant for prose would cut it short
+        values["no_repeat_ngram_size"] = None
     if _are_tokens(ends := values.get("eos_token_id")):  # a model can't write an end token that it lacks
         values["eos_token_id"] = [token for token in _listed(ends) if token < vocabulary]
     unset = (name for name in FIELDS if name not in chosen and values.get(name) is not None)

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from mirada.decoding.schema_exactness import escapes, make_exact
 from mirada.decoding.search import shared_length
 from mirada.errors import InputError
 
 # Free white space would let a small model write blank lines until the length limit.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 MOST_OBJECTS = 1000  # llguidance follows references on the native stack, which a chain of 2,000 can overflow
+# The parser holds about four items for each optional property that could come next.
+LIMITS = LLParserLimits(max_items_in_row=10_000, step_max_items=250_000, verbose_errors=False)
 NO_TEXT = b"\xff<none>"  # llguidance lets no text match a token that starts with this byte
 NO_TOKENS = np.empty(0, np.int64)
 
@@ -40,9 +43,10 @@ class Grammars:
         json.loads(schema, object_hook=lambda found: objects.append(found) or found)  # type: ignore[func-returns-value]
         if len(objects) > MOST_OBJECTS:
             raise InputError(f"A schema may have at most {MOST_OBJECTS:,} JSON objects, not {len(objects):,}")
-        body = json.dumps(objects[-1] | {"x-guidance": LAYOUT})
+        make_exact(objects[-1])
+        body = json.dumps(objects[-1] | {"x-guidance": LAYOUT | {"json_allowed_escapes": escapes(schema)}})
         grammar = f'%llguidance {{"no_forcing": true}}\nstart: {self._lead}value\nvalue: %json {body}'
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
         if matcher.is_error():
             raise InputError(f"The schema can't be used: {_reason(matcher)}")
         return matcher
@@ -79,13 +83,14 @@ class Guide:
         self._matchers.clear()
 
     def _after(self, written: np.ndarray) -> LLMatcher | None:
-        """None if the tokens break the schema, as guesses may."""
+        """None if the tokens break the schema, as guesses may. A matcher that met its limits allows no token."""
         if matcher := self._matchers.get(key := written.tobytes()):
             return matcher
         matcher, known = self._matchers.pop(written[:-1].tobytes(), None), len(written) - 1
         if matcher is None or matcher.is_error():
             matcher, known = self._nearest(written)
         known += matcher.try_consume_tokens(written[known:].tolist())
+        known = len(written) if matcher.is_error() else known
         self._matchers[key if known == len(written) else written[:known].tobytes()] = matcher
         if len(self._matchers) > 2 * self._width:
             del self._matchers[next(iter(self._matchers))]

@@ -1,8 +1,10 @@
 """What greedy decoding, sampling and beam search share."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -139,4 +141,10 @@ class Search(ABC):
     def _finish_reason(self, token: int, text: TextStream, length: int) -> str | None:
         if text.stopped or token in self.options.eos_token_id:
             return "stop"
-        return "length" if length >= self.limit else None
+        late = self.options.max_time is not None and self._began + self.options.max_time <= time.monotonic()
+        return "length" if length >= self.limit or late else None
+
+    @cached_property
+    def _began(self) -> float:
+        """At the first token, so that waiting for a turn doesn't count against `max_time`."""
+        return time.monotonic()

@@ -1,116 +1,103 @@
-"""A conversation to a prompt, through the checkpoint's own template, in Jinja's sandbox."""
+"""A conversation to a prompt, through the checkpoint's own template."""
 
-import json
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextvars import ContextVar
-from datetime import datetime
-from functools import lru_cache
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from mirada.errors import CheckpointError, InputError, MiradaError, first_line
+import numpy as np
 
-MAX_CHARACTERS, MAX_SECONDS = 64 * 2**20, 5.0
-LARGEST_NUMBER = 2**64
-
-_deadline: ContextVar[float] = ContextVar("deadline")
+from mirada.errors import InputError
+from mirada.inputs.control_tokens import new_mark
+from mirada.inputs.template_process import MAX_CHARACTERS, run_template
+from mirada.inputs.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
+REASONING = ("reasoning_content", "thinking", "reasoning")  # one field's names; templates read the first two
 
 
-def render_chat(template: str, messages: list[Message], variables: Mapping[str, Any]) -> str:
-    """The prompt that asks for the assistant's next turn."""
-    defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-    _deadline.set(time.monotonic() + MAX_SECONDS)
-    try:
-        pieces, length = [], 0
-        for piece in _compile(template).generate({**defaults, **variables, "messages": messages}):
-            pieces.append(piece)
-            if (length := length + len(piece)) > MAX_CHARACTERS:
-                raise InputError(f"The conversation is longer than {MAX_CHARACTERS:,} characters")
-        return "".join(pieces)
-    except MiradaError:
-        raise
-    except Exception as error:  # a template is a small program, and can fail in any way
-        raise CheckpointError(f"The model's chat template failed: {first_line(error)}") from None
+class ChatTemplate:
+    """Its prompts are escaped: `Tokenizer.encode_chat` gives their ids, and `unescape` their text."""
+
+    def __init__(self, tokenizer: Tokenizer, source: str | None = None, longest: int = MAX_CHARACTERS) -> None:
+        self.source = source or tokenizer.chat_template or ""
+        self._tokenizer, self._longest = tokenizer, longest
+
+    def prompt(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """What the model goes on from: the start of the assistant's turn, or as much of that turn as is given."""
+        if not is_continued(messages, variables):
+            return self.render(messages, {"add_generation_prompt": True, **variables})
+        *earlier, last = messages
+        if last.get("tool_calls"):
+            raise InputError("The conversation ends with a tool call, which can't be continued; add the tool's answer")
+        end = new_mark()  # the space after it shows whether the template trims messages
+        marked = [*earlier, {**last, "content": f"{last['content']}{end} "}]
+        prompt, found, rest = self.render(marked, {**variables, "add_generation_prompt": False}).rpartition(end)
+        if not found:
+            raise InputError("The model's chat template leaves out the last message, so it can't be continued")
+        return prompt if rest.startswith(" ") else prompt.rstrip()
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        control = self._tokenizer.control_tokens
+        try:
+            turns = [
+                _plain(_fields(message), control.escape_reply if message["role"] == "assistant" else control.escape)
+                for message in messages
+            ]
+            given = {
+                str(name): _plain(value, str if name in self._tokenizer.special else control.escape)
+                for name, value in variables.items()
+            }
+        except RecursionError:
+            raise InputError("A message or a variable of the chat template is nested too deeply") from None
+        given = {"tools": None, "documents": None, **self._tokenizer.special, **given}
+        text = run_template(self.source, given | {"messages": turns}, self._longest)
+        if given.get("add_generation_prompt"):
+            self._check_roles(turns, given, text)
+        return text
+
+    def _check_roles(self, turns: list[dict[str, Any]], variables: dict[str, Any], text: str) -> None:
+        """Some templates skip the roles that they don't know. Others only rewrite them, which a second run shows."""
+        first_of_role = {turn["role"]: turn for turn in reversed(turns) if isinstance(turn.get("content"), str)}
+        for role, turn in first_of_role.items():
+            if role not in ("user", "assistant") and turn["content"].strip() not in text:
+                changed = [each | {"content": new_mark()} if each is turn else each for each in turns]
+                if run_template(self.source, variables | {"messages": changed}, self._longest) == text:
+                    raise InputError(f"The model's chat template leaves out messages with the role {role[:40]!r}")
 
 
-@lru_cache(maxsize=8)
-def _compile(template: str) -> Any:
-    from jinja2 import nodes
-    from jinja2.ext import Extension
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-    from jinja2.visitor import NodeTransformer
-
-    class GenerationTag(Extension):
-        """Marks the assistant's words for training, and changes nothing in the text."""
-
-        tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
-
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    class Sandbox(ImmutableSandboxedEnvironment):
-        """Jinja's keeps a template from Python's insides, but not from taking all the time and memory there is."""
-
-        intercepted_binops = frozenset(("+", "*", "**"))
-
-        def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
-            _check_budget(max((each for each in arguments if isinstance(each, int)), default=0))  # such as a width
-            return super().call(context, function, *arguments, **options)
-
-        def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-            if operator == "*":
-                _check_budget(
-                    _extent(left) * _extent(right) if isinstance(left, Sized) or isinstance(right, Sized) else 0
-                )
-            elif operator == "**":
-                _bounded(float(left) ** right)
-            return _bounded(super().call_binop(context, operator, left, right))
-
-    class Metering(NodeTransformer):
-        """Sends loops and joined texts past the budget, as the sandbox has no hook for them."""
-
-        def generic_visit(self, node: Any, *_: Any, **__: Any) -> Any:
-            node = super().generic_visit(node)
-            if isinstance(node, nodes.For):
-                node.iter = nodes.Filter(node.iter, "timed", [], [], None, None)
-            return nodes.Filter(node, "bounded", [], [], None, None) if isinstance(node, nodes.Concat) else node
-
-    extensions: list[Any] = [GenerationTag, "jinja2.ext.loopcontrols"]
-    environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    # Templates count on these helpers. Jinja's own tojson would escape HTML.
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-    environment.filters.update(timed=_timed, bounded=_bounded)
-    del environment.globals["lipsum"], environment.filters["center"]  # any amount of text, and no template's need
-    return environment.from_string(Metering().visit(environment.parse(template)).set_environment(environment))
+def is_continued(messages: Sequence[Message], variables: Mapping[str, Any]) -> bool:
+    return messages[-1]["role"] == "assistant" and variables.get("add_generation_prompt") is not True
 
 
-def _check_budget(size: float = 0) -> None:
-    if time.monotonic() > _deadline.get():
-        raise TimeoutError(f"it ran for more than {MAX_SECONDS:g} seconds")
-    if size > MAX_CHARACTERS:
-        raise OverflowError(f"it made a text or a list longer than {MAX_CHARACTERS:,}")
+def content_text(content: Any, number: int) -> Any:
+    """Content that comes as a list of parts, as in OpenAI's API, is their texts on separate lines."""
+    if not isinstance(content, list | tuple):
+        return content
+    for part in content:
+        kind = part.get("type", "text") if isinstance(part, Mapping) else None
+        if kind not in ("text", "input_text", "output_text") or not isinstance(part.get("text"), str):
+            raise InputError(f"Message {number} has a part that isn't text: {repr(part)[:60]}")
+    return "\n".join(part["text"] for part in content)
 
 
-def _extent(value: Any) -> Any:
-    return len(value) if isinstance(value, Sized) else value
+def _fields(message: Message) -> dict[str, Any]:
+    """Templates ask whether a message has a field, so one that is None is left out."""
+    fields = {name: value for name, value in message.items() if value is not None}
+    reasoning = next((fields[name] for name in REASONING if name in fields), None)
+    return fields if reasoning is None else {"thinking": reasoning, **fields, "reasoning_content": reasoning}
 
 
-def _bounded(value: Any) -> Any:
-    if isinstance(value, int | float) and abs(value) > LARGEST_NUMBER:
-        raise OverflowError("it made too large a number")
-    _check_budget(len(value) if isinstance(value, str | list | tuple) else 0)
-    return value
-
-
-def _timed(items: Iterable[Any]) -> Iterator[Any]:
-    for item in items:
-        _check_budget()
-        yield item
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise InputError(f"The model's chat template refuses this conversation: {reason}")
+def _plain(value: Any, escape: Callable[[str], str]) -> Any:
+    """In JSON's types, with each text escaped."""
+    if isinstance(value, str):
+        return escape(value)
+    if isinstance(value, Mapping):
+        return {escape(str(key)): _plain(item, escape) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, escape) for item in value]
+    if value is None or isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 2048):
+        return value
+    if isinstance(value, np.generic):
+        return _plain(value.item(), escape)
+    if hasattr(value, "model_dump") and not isinstance(value, type):
+        return _plain(value.model_dump(mode="json"), escape)
+    raise InputError(f"A chat template takes texts, numbers, lists and mappings, not this {type(value).__name__}")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 import tokenizers
 
 from mirada.errors import CheckpointError, InputError
+from mirada.inputs.control_tokens import MARK, ControlTokens
 from mirada.inputs.tokenizer_formats import main_file, read, reading
 from mirada.inputs.tokenizer_sentencepiece import MarianEncoder, marian_vocabulary
 from mirada.inputs.tokenizer_settings import Settings
@@ -113,6 +114,21 @@ class Tokenizer:
             if len(texts) <= FEW_TEXTS and sum(map(len, texts)) < LONG_TEXT:
                 return [self.backend.encode(text, add_special_tokens=False).ids for text in texts]
             return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_chat(self, escaped: str) -> list[int]:
+        """What a chat template wrote, with its own special tokens only."""
+        if MARK not in checked_text(escaped):
+            return self.encode(escaped, special_tokens=False)
+        with reading(self._file):
+            return self.control_tokens.encode(escaped)
+
+    @cached_property
+    def control_tokens(self) -> ControlTokens:
+        return ControlTokens(self.backend, self.chat_template or "")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process escapes control tokens with another mark."""
+        return {name: value for name, value in vars(self).items() if name != "control_tokens"}
 
     def encode_target(self, text: str) -> list[int]:
         """As a decoder would write it, special tokens included."""

@@ -60,7 +60,7 @@ def read(name: str, settings: Settings, model_type: str) -> tuple[tokenizers.Tok
         raise CheckpointError(f"The tokenizer has {name}, but {missing[0]} is missing")
     family = _family(name, settings, model_type)
     if name == "tokenizer.json":
-        backend = _complete(settings, family)
+        backend = _complete(settings, family, model_type)
     elif name == "vocab.txt":
         backend = _proteins(settings) if family == "esm" else _word_pieces(settings)
     elif name == "vocab.json":
@@ -68,7 +68,7 @@ def read(name: str, settings: Settings, model_type: str) -> tuple[tokenizers.Tok
     elif name == "source.spm":
         backend = sentencepiece.marian_vocabulary(settings, "vocab.json")
     else:
-        backend = sentencepiece.convert(name, settings, family)
+        backend = sentencepiece.convert(name, settings, family, _as_stored(model_type))
     special = settings.add_tokens(backend, family)
     if name != "tokenizer.json":
         backend.post_processor = _template(backend, settings, family, special)
@@ -87,7 +87,12 @@ def _family(name: str, settings: Settings, model_type: str) -> str:
     return family if family in FORMATS[name] else FORMATS[name][0]
 
 
-def _complete(settings: Settings, family: str) -> tokenizers.Tokenizer:
+def _as_stored(model_type: str) -> bool:
+    """These models name LLaMA's tokenizer class, but transformers reads their files without that class's changes."""
+    return model_type.removeprefix("mirada_") in ("mistral", "phi3")
+
+
+def _complete(settings: Settings, family: str, model_type: str) -> tokenizers.Tokenizer:
     """tokenizer.json, with the few changes that its family and its settings call for."""
     backend = tokenizers.Tokenizer.from_buffer(settings.files["tokenizer.json"])
     backend.no_truncation()
@@ -98,7 +103,11 @@ def _complete(settings: Settings, family: str) -> tokenizers.Tokenizer:
         # Some of these files make a token of a space at the end or before a special token; SentencePiece never did.
         sentencepiece.split_at_spaces(backend)
     elif family == "llama" and getattr(backend.model, "byte_fallback", False):
-        if "Prepend(" in str(backend.normalizer):  # the older way to mark spaces, which ignores `legacy`
+        # Under LLaMA's class, the settings say where spaces are added, whichever way the file adds them.
+        adds_spaces = "Prepend(" in str(backend.normalizer) or isinstance(
+            backend.pre_tokenizer, pre_tokenizers.Metaspace
+        )
+        if adds_spaces and settings.get("tokenizer_class", str) and not _as_stored(model_type):
             backend.normalizer = None
             sentencepiece.keep_spaces(backend, settings, prefix=True)
     elif family == "bert" and isinstance(backend.normalizer, normalizers.BertNormalizer):

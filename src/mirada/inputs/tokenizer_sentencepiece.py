@@ -16,7 +16,7 @@ UNIGRAM, BYTE_PAIRS = 1, 2  # kinds of model
 MOST_SENTINELS = 100_000
 
 
-def convert(name: str, settings: Settings, family: str) -> tokenizers.Tokenizer:
+def convert(name: str, settings: Settings, family: str, as_stored: bool) -> tokenizers.Tokenizer:
     """Converting, instead of calling SentencePiece, gives added tokens and offsets as in every other format."""
     from sentencepiece import sentencepiece_model_pb2
 
@@ -41,7 +41,9 @@ def convert(name: str, settings: Settings, family: str) -> tokenizers.Tokenizer:
     if family == "llama":
         if rules.remove_extra_whitespaces:
             steps.append(normalizers.Replace(tokenizers.Regex(r"\A +| +\z| +(?= )"), ""))
-        keep_spaces(backend, settings, rules.add_dummy_prefix)
+        if as_stored and rules.add_dummy_prefix and settings.flag("legacy", True):
+            steps.append(normalizers.Replace(tokenizers.Regex(r"\A "), "  "))  # Metaspace adds no space before a space
+        keep_spaces(backend, settings, rules.add_dummy_prefix, legacy=as_stored)
     else:
         split_at_spaces(backend)
         backend.decoder = _byte_decoder(prefix=True) if stored.trainer_spec.byte_fallback else decoders.Metaspace()
@@ -54,10 +56,10 @@ def split_at_spaces(backend: tokenizers.Tokenizer) -> None:
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
 
 
-def keep_spaces(backend: tokenizers.Tokenizer, settings: Settings, prefix: bool) -> None:
+def keep_spaces(backend: tokenizers.Tokenizer, settings: Settings, prefix: bool, legacy: bool = False) -> None:
     """LLaMA's way. `prefix` puts a space before the text; with `legacy`, also after each special token."""
     prefix = settings.flag("add_prefix_space", prefix)
-    scheme = "never" if not prefix else "always" if settings.flag("legacy", False) else "first"
+    scheme = "never" if not prefix else "always" if settings.flag("legacy", legacy) else "first"
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     backend.decoder = _byte_decoder(prefix)
 

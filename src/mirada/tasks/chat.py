@@ -7,10 +7,11 @@ import numpy as np
 
 from mirada.decoding import Options, TextStream
 from mirada.errors import InputError
-from mirada.inputs.chat_template import Message, render_chat
+from mirada.inputs.chat_template import ChatTemplate, Message, content_text, is_continued
+from mirada.inputs.control_tokens import unescape
 from mirada.tasks.generate import Job, Stream, new_search, resolve, run
 from mirada.tasks.loaded import Loaded
-from mirada.tasks.prompts import prompt_ids
+from mirada.tasks.prompts import MAX_CHARACTERS_PER_TOKEN, prompt_ids
 from mirada.tasks.results import Generation
 
 
@@ -37,9 +38,9 @@ def turn_ends(model: Loaded) -> dict[str, Any]:
 
 def rendered(model: Loaded, messages: Any, variables: Mapping[str, Any]) -> tuple[str, np.ndarray]:
     """The prompt and its ids. The template writes the start token, if there is one."""
-    tokenizer = model.tokenizer
-    prompt = render_chat(tokenizer.chat_template or "", _checked(messages), {**tokenizer.special, **variables})
-    return prompt, prompt_ids(model, prompt, special_tokens=False)
+    template = ChatTemplate(model.tokenizer, longest=MAX_CHARACTERS_PER_TOKEN * model.context)
+    prompt = template.prompt(_checked(messages), variables)
+    return unescape(prompt), prompt_ids(model, model.tokenizer.encode_chat(prompt))
 
 
 def resolve_turn(model: Loaded, asked: Mapping[str, Any], defaults: Mapping[str, Any] = {}) -> Options:
@@ -50,11 +51,20 @@ def new_job(model: Loaded, messages: Any, options: Options, variables: Mapping[s
     engine, (prompt, ids) = model.engine, rendered(model, messages, variables)
     options.limit(len(ids), model.context)  # refuses before any cache is taken
     state = (engine.prefixes.resume(ids) if alone else None) or engine.start()
-    search = new_search(model, ids, options, TextStream.after([], model.decode, options.stop), state)
+    search = new_search(model, ids, options, _reply_text(model, messages, variables, ids, options), state)
     if alone:
         prefixes = engine.prefixes  # the present ones, which are closed if the weights may change meanwhile
         search.on_finish = lambda branch: prefixes.keep(branch.ids, branch.state)
     return Job(search, prompt)
+
+
+def _reply_text(
+    model: Loaded, messages: Any, variables: Mapping[str, Any], ids: np.ndarray, options: Options
+) -> TextStream:
+    """SentencePiece puts a space before a turn's first word. Inside a turn or after a line break, a space is real."""
+    inside = is_continued(messages := _checked(messages), variables) and messages[-1]["content"]
+    real = inside or model.decode(ids[-1:].tolist()).endswith("\n")
+    return TextStream.after(ids.tolist() if real else [], model.decode, options.stop)
 
 
 def _checked(messages: Any) -> list[Message]:
@@ -62,8 +72,12 @@ def _checked(messages: Any) -> list[Message]:
         return [{"role": "user", "content": messages}]
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError('A conversation is a text, or a list of messages such as {"role": "user", "content": "Hi"}')
-    for number, message in enumerate(messages, 1):
-        valid = isinstance(message, Mapping) and isinstance(message.get("role"), str)
-        if not valid or not (isinstance(message.get("content"), str) or message.get("tool_calls")):
-            raise InputError(f'Message {number} needs a "role" and a "content", both text')
-    return list(messages)
+    return [_checked_message(message, number) for number, message in enumerate(messages, 1)]
+
+
+def _checked_message(message: Any, number: int) -> Message:
+    if isinstance(message, Mapping) and isinstance(message.get("role"), str):
+        content = content_text(message.get("content"), number)
+        if isinstance(content, str) or (content is None and message.get("tool_calls")):
+            return {**message, "content": content}
+    raise InputError(f'Message {number} needs a "role" and a "content", both text')

@@ -11,7 +11,8 @@ import numpy as np
 
 from mirada.decoding.search import check_finite
 from mirada.errors import InputError
-from mirada.inputs.chat_template import render_chat
+from mirada.inputs.chat_template import ChatTemplate
+from mirada.inputs.control_tokens import unescape
 from mirada.inputs.tokenizer import Wrapped, checked_text
 from mirada.tasks import pictures
 from mirada.tasks.classify import pair_scores
@@ -121,8 +122,8 @@ class Embedder:
         if recipe.message_format == "structured":
             messages = [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in messages]
         role = {"task": self.role} if self.role else {}
-        variables = {**tokenizer.special, "add_generation_prompt": False, **role, **recipe.template_variables}
-        return tokenizer.encode(render_chat(tokenizer.chat_template or "", messages, variables), special_tokens=False)
+        variables = {"add_generation_prompt": False, **role, **recipe.template_variables}
+        return tokenizer.encode(unescape(ChatTemplate(tokenizer).render(messages, variables)), special_tokens=False)
 
     @cached_property
     def _unpooled(self) -> int:

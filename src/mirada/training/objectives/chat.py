@@ -8,9 +8,10 @@ import numpy as np
 
 from mirada.errors import InputError
 from mirada.evaluation import Example
-from mirada.inputs.chat_template import render_chat
+from mirada.inputs.chat_template import REASONING, ChatTemplate
+from mirada.inputs.control_tokens import new_mark
 from mirada.tables.rows import tell
-from mirada.training.conversations import read_conversations
+from mirada.training.conversations import Conversation, read_conversations
 from mirada.training.objectives.base import DECODERS, Sample, Samples
 from mirada.training.objectives.examples import OnExamples
 
@@ -21,6 +22,7 @@ TEMPLATE = (
     "{{ 'Assistant:\\n' if add_generation_prompt }}"
 )
 LONGEST_WINDOW = 2048
+BEYOND_TEXT = ("tool_calls", *REASONING)  # what else an assistant may write
 
 
 class Chat(OnExamples):
@@ -38,7 +40,7 @@ class Chat(OnExamples):
         if (end := tokenizer.special_id("eos_token")) is None:
             raise InputError(f"The tokenizer of {self.model.name} has no end token, so a reply could never stop")
         self._end, self._ends = end, [end, *(stated if isinstance(stated, list) else [stated])]
-        self._template = tokenizer.chat_template or TEMPLATE
+        self._template = ChatTemplate(tokenizer, tokenizer.chat_template or TEMPLATE)
         if not tokenizer.chat_template:
             self.model.checkpoint.files["chat_template.jinja"] = TEMPLATE.encode()
             if not self.from_scratch:
@@ -48,22 +50,48 @@ class Chat(OnExamples):
 
     def encode(self, example: Example) -> list[Sample]:
         """Each reply follows the very prompt that `chat` will make for it. Usually they all join into one sequence."""
+        self._check_fields(example.input)
         sequences: list[tuple[list[int], list[int]]] = []  # the ids, and the places of those to learn
         for turn, message in enumerate(example.input):
-            if message["role"] == "assistant":
-                prompt, reply = self._turn(example.input[: turn + 1])
+            if message["weight"]:
+                prompt, reply = self._turn(example.input[:turn], message, example.input.variables)
                 joins = bool(sequences) and prompt[: len(sequences[-1][0])] == sequences[-1][0]
                 earlier = sequences.pop()[1] if joins else []
                 sequences.append((prompt + reply, [*earlier, *range(len(prompt), len(prompt) + len(reply))]))
         return [sample for ids, places in sequences for sample in self._windows(ids, np.array(places))]
 
-    def _turn(self, messages: list[dict[str, Any]]) -> tuple[list[int], list[int]]:
+    def _check_fields(self, conversation: Conversation) -> None:
+        """A template that never names a field would leave it out."""
+        used = [name for message in conversation for name in BEYOND_TEXT if name in message]
+        for name in [*used, *(name for name in ("tools", "documents") if name in conversation.variables)]:
+            if not any(alias in self._template.source for alias in (REASONING if name in REASONING else [name])):
+                raise InputError(f"The chat template of {self.model.name} has no place for {name!r}")
+
+    def _turn(
+        self, earlier: list[dict[str, Any]], message: dict[str, Any], variables: dict[str, Any]
+    ) -> tuple[list[int], list[int]]:
+        tokenizer, content = self.model.tokenizer, message["content"]
+        indent = content[: len(content) - len(content.lstrip())]
+        shield = new_mark() if indent else ""  # from a template that trims messages
+        asking = self._template.render(earlier, variables | {"add_generation_prompt": True})
+        whole_turn = [*earlier, message | {"content": shield + content}]
+        answered = self._template.render(whole_turn, variables | {"add_generation_prompt": False}).replace(shield, "")
+        if answered.startswith(asking):
+            text = answered[len(asking) :]
+        elif lost := [name for name in BEYOND_TEXT if name in message]:
+            raise InputError(f"The chat template rewrites the prompt after a reply, so {lost[0]!r} can't be learnt")
+        else:
+            text = tokenizer.control_tokens.escape_reply(content)
+        return self._tokenized(asking, text, indent)
+
+    def _tokenized(self, asking: str, text: str, indent: str) -> tuple[list[int], list[int]]:
         tokenizer = self.model.tokenizer
-        asking = render_chat(self._template, list(messages[:-1]), tokenizer.special)
-        answered = render_chat(self._template, list(messages), {**tokenizer.special, "add_generation_prompt": False})
-        text = answered[len(asking) :] if answered.startswith(asking) else messages[-1].get("content") or ""
-        prompt, whole, alone = tokenizer.encode_many([asking, asking + text, text])
-        reply = whole[len(prompt) :] if whole[: len(prompt)] == prompt else alone
+        prompt, whole = tokenizer.encode_chat(asking), tokenizer.encode_chat(asking + text)
+        # The prompt's last token may merge with the spaces that follow it, or swallow them if it is special.
+        if whole[: len(prompt)] == prompt and not (indent and tokenizer.special_ids.intersection(prompt[-1:])):
+            reply = whole[len(prompt) :]
+        elif not tokenizer.decode(reply := tokenizer.encode_chat(text)).startswith(indent) and text.startswith(indent):
+            reply = tokenizer.encode_chat(f" {text}")  # SentencePiece takes the first space for its own
         ends = [at for at, token in enumerate(reply) if token in self._ends]
         return prompt, reply[: ends[-1] + 1] if ends else [*reply, self._end]
 
