@@ -1,6 +1,8 @@
 """Clients that mean another tokenizer, that must not see each other's prompts, or that stop reading."""
 
 import http.client
+import json
+import shutil
 import signal
 import socket
 import subprocess
@@ -55,6 +57,26 @@ def test_ids_that_come_with_the_name_of_an_openai_model_are_taken_for_openais(si
     assert site.ask(f"/v1/{route}", body | {"model": "gpt-4o-mini"}).body["error"]["code"] == "foreign_token_ids"
     expected = site.post(route, model="llama", **body)["choices"]
     assert site.post(route, model="gpt-4o-mini", model_token_ids=True, **body)["choices"] == expected
+
+
+def test_embeddings_take_a_prompt_by_its_name_or_its_text(saved, tmp_path):
+    folder = shutil.copytree(saved("bert")[0], tmp_path / "prompted")
+    (folder / "config_sentence_transformers.json").write_text(json.dumps({"prompts": {"query": "Find: "}}))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling" / "config.json").write_text(json.dumps({"pooling_mode": "mean"}))
+    modules = [
+        {"path": path, "type": f"sentence_transformers.models.{path[2:] or 'Transformer'}"}
+        for path in ("", "1_Pooling")
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    model = mirada.load(folder, threads=1)
+    with serving({"bert": model}) as site:
+        for prompt, text in (("query", "Find: tea"), ("Say: ", "Say: tea"), (None, "tea")):
+            (reply,) = site.post("embeddings", input="tea", prompt=prompt, normalize=False)["data"]
+            assert reply["embedding"] == model.embed(text).tolist()
+        for prompt, words in (("qeury", "no prompt named qeury"), ("a " * 500, "prompt counted for each text")):
+            response = site.ask("/v1/embeddings", {"input": ["tea"] * 2048, "prompt": prompt})
+            assert response.status == 400 and words in response.body["error"]["message"]
 
 
 def test_text_needs_no_such_statement(site):

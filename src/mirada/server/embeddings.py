@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from mirada.server import limits
+from mirada.server.fields import check_amount
 from mirada.server.refusals import Refusal
 from mirada.server.served import Visit
 from mirada.server.task_fields import EmbeddingRequest, listed
@@ -30,7 +32,10 @@ def embeddings(visit: Visit, asked: EmbeddingRequest) -> list[dict[str, Any]]:
         inputs = [_unwrapped(model, ids) for ids in ([given] if isinstance(given[0], int) else given)]
     else:
         inputs = listed(given, model.sees_images)
-    rows = embed(model, inputs, asked.truncate).astype("<f4")
+    if asked.prompt and not model.sees_images:
+        read = sum(len(asked.prompt) + len(each) for each in inputs)
+        check_amount(read, limits.CHARACTERS, "characters, with the prompt counted for each text", "prompt")
+    rows = embed(model, inputs, asked.truncate, asked.prompt).astype("<f4")
     if asked.normalize:
         other = np.abs(np.linalg.norm(rows, axis=1) - 1) > 1e-5  # those that have length 1 keep their bits
         rows[other] = normalised(rows[other])

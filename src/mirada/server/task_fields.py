@@ -57,6 +57,7 @@ class EmbeddingRequest(Asking):
     model_config = example(input="The kettle is on.")
     input: Texts | Ids | some(Ids) | Picture | some(Picture)  # type: ignore[valid-type]
     model_token_ids: ModelTokenIds = False
+    prompt: Short | None = Field(None, description='What goes before each text, or its name, such as "query".')
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, description="Only the model's own.")
     normalize: bool = Field(True, description="To length 1, as OpenAI's are. Clients rank them by their dot product.")
