@@ -16,14 +16,14 @@ from mirada.checkpoints.config import Config
 from mirada.checkpoints.families import efficient, reader_for
 from mirada.checkpoints.table import Entry, entries, name_pattern
 from mirada.checkpoints.tensors import TensorFiles, write_tensors
-from mirada.checkpoints.weight_files import missing_weights, weight_files
+from mirada.checkpoints.weight_files import WEIGHT_NAMES, missing_weights, weight_files
 from mirada.errors import CheckpointError, InputError, first_line
 from mirada.storage import check_target, parse_settings, staged
 
 IsNew = Callable[[Entry, bool], bool]  # from an entry, and whether a tensor of its name is stored
 CLASSIFIERS = ("classifier", "classification_head.out_proj")
 OLD_HEADS = re.compile(r"pooler|cls\.predictions|lm_head")
-EMBEDDER_FILES = re.compile(r"modules\.json|sentence_|_Pooling/|_Dense/")
+EMBEDDER_FILES = re.compile(r"modules\.json|sentence_|/")
 
 
 class Checkpoint:
@@ -59,7 +59,15 @@ class Checkpoint:
 
     def change_head(self, settings: dict[str, Any]) -> None:
         """Keep the body, under the head that `settings` describe. What is stored of that is kept, but no classifier."""
-        outdated = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task")
+        outdated: tuple[str, ...] = (
+            "id2label",
+            "label2id",
+            "num_labels",
+            "_num_labels",
+            "problem_type",
+            "finetuning_task",
+        )
+        outdated += ("sentence_transformers", "sbert_ce_default_activation_function")  # a cross-encoder's activation
         self.config = Config({k: v for k, v in self.config.values.items() if k not in outdated} | settings)
         self.files = {name: data for name, data in self.files.items() if not EMBEDDER_FILES.search(name)}
         self._build(
@@ -214,7 +222,7 @@ def move_into_place(fresh: Path, folder: Path) -> None:
     if not folder.exists():
         fresh.rename(folder)
         return
-    weights = ["model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*"]
+    weights = [*WEIGHT_NAMES, "model-*-of-*.safetensors", "pytorch_model-*-of-*.bin"]
     outdated = {
         file for pattern in [*weights, *hub.SIDE_FILES] if "*." not in pattern[:2] for file in folder.glob(pattern)
     }
