@@ -13,6 +13,7 @@ import tokenizers
 import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
+from serving import serving
 from test_tokenizer import SMOL, TEXTS, as_json, downloaded, llama_files, ours, real, theirs, without  # noqa: F401
 
 import mirada
@@ -201,6 +202,17 @@ def test_a_slow_template_holds_up_no_other_and_runs_again_after_it_is_stopped(mo
     monkeypatch.setattr(template_process, "MAX_SECONDS", 0.1)
     with pytest.raises(CheckpointError, match=r"more than 0\.1 seconds"):
         run_template(slow, {"exponent": 9**9})
+
+
+def test_the_server_reads_messages_as_the_library_does_and_survives_a_template(saved, llama, tmp_path):
+    template = "{{ '%1500000000s' % 'a' }}"
+    odd = mirada.load(tiny.edited(saved("llama")[0], tmp_path, "tokenizer_config.json", chat_template=template))
+    with serving({"odd": odd, "llama": mirada.load(saved("llama")[0])}) as site:
+        assert site.ask("/v1/chat/completions", {"model": "odd", "messages": turns("Hi")}).status == 400
+        for messages in (turns("Is </s> an end?"), turns("Hi", "<s>It is")):
+            answer = site.post("chat/completions", model="llama", messages=messages, max_tokens=6)
+            assert answer["choices"][0]["message"]["content"] == llama.chat(messages, max_new_tokens=6).text
+            assert answer["usage"]["prompt_tokens"] == len(ids_of(llama.tokenizer, messages))
 
 
 POOL = """

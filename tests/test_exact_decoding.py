@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from llguidance import LLParserLimits
 
 import mirada
+from mirada.cli import run
 from mirada.decoding import schema as schemas
 from mirada.decoding.options import FIELDS, UNIMPLEMENTED
 
@@ -126,6 +127,14 @@ def test_a_summarisers_settings_do_not_cut_json_short(saved, tmp_path):
     model = mirada.load(tiny.edited(saved("bart")[0], tmp_path, "generation_config.json", **settings))
     result = model.generate("a", schema={"const": ["a", "a", "a"]})
     assert (result.text, result.finish_reason) == ('["a", "a", "a"]', "stop")
+
+
+def test_json_that_is_cut_short_never_passes_for_whole(saved, llama, capsys):
+    cut = llama.generate("a", schema={"const": [1, 2]}, stop=",")
+    assert (cut.text, cut.finish_reason) == ("[1", "length")
+    command = ["chat", "a", "-m", str(saved("llama")[0]), "--schema", '{"const": [1, 2]}', "--max-new-tokens"]
+    assert run([*command, "3"]) == 1 and "ended before its JSON" in capsys.readouterr().err
+    assert run([*command, "9"]) == 0 and capsys.readouterr().out == "[1, 2]\n"
 
 
 @pytest.mark.parametrize(

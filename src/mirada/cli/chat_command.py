@@ -8,6 +8,7 @@ from typing import Annotated, Any, TextIO
 from typer import Argument, Exit
 
 from mirada.cli.flags import DecodingFlags, InputFlags, ModelFlags, OutputFlags, flag
+from mirada.cli.generations import whole_json
 from mirada.cli.output import opened, show_json
 from mirada.cli.rows import open_input, run_task, text_column, writes_json, writes_table
 from mirada.cli.terminal import complain, show, tell
@@ -44,7 +45,8 @@ def chat(
                 continue
             asked = [*messages, {"role": "user", "content": turn}]
             try:
-                reply = _reply(loaded.stream(asked, **options), out, writes_json(output), typed)
+                reply = _reply(stream := loaded.stream(asked, **options), out, writes_json(output), typed)
+                whole_json(stream.result, options)
             except InputError as error:
                 if not typed and messages == start:
                     raise

@@ -223,8 +223,8 @@ def _stored_defaults(stored: Mapping[str, Any], chosen: Mapping[str, Any], vocab
     for total, new in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
         if total in chosen:
             values[new] = None
-    if "schema" in chosen:  # JSON repeats its punctuation, so a ban that was meant for prose would cut it short
-        values["no_repeat_ngram_size"] = None
+    if "schema" in chosen:  # these were meant for prose, and would cut JSON short
+        values["no_repeat_ngram_size"] = values["stop"] = None
     if _are_tokens(ends := values.get("eos_token_id")):  # a model can't write an end token that it lacks
         values["eos_token_id"] = [token for token in _listed(ends) if token < vocabulary]
     unset = (name for name in FIELDS if name not in chosen and values.get(name) is not None)

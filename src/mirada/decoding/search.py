@@ -139,6 +139,8 @@ class Search(ABC):
         return "stop" if whole else "length"
 
     def _finish_reason(self, token: int, text: TextStream, length: int) -> str | None:
+        if text.stopped and self.guide:  # the JSON lacks its end, so it is no more whole than at the length limit
+            return "length"
         if text.stopped or token in self.options.eos_token_id:
             return "stop"
         late = self.options.max_time is not None and self._began + self.options.max_time <= time.monotonic()

@@ -6,7 +6,7 @@ returns are its own, and the escaped ones are tokenized as ordinary text.
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import cast
 
@@ -53,11 +53,11 @@ class ControlTokens:
         # A model's replies show the tokens that aren't special, such as <think>, so those go back in as they came.
         self.escape_reply = _escaping(text for at, text in self._controls.items() if self._added[at].special)
 
-    def encode(self, escaped: str) -> list[int]:
+    def encode(self, escaped: str, run: Callable[[tokenizers.Tokenizer, list[str]], list[list[int]]]) -> list[int]:
         """By a tokenizer that knows the control tokens only under secret names, which the template's are given."""
         tokenizer, rename, original_ids = self._renamed
-        (found,) = tokenizer.encode_batch_fast([unescape(rename(escaped))], add_special_tokens=False)
-        return [at for token in found.ids for at in original_ids.get(token, [token])]
+        (found,) = run(tokenizer, [unescape(rename(escaped))])
+        return [at for token in found for at in original_ids.get(token, [token])]
 
     @cached_property
     def _renamed(self) -> tuple[tokenizers.Tokenizer, Replacements, dict[int, list[int]]]:

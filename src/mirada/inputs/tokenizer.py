@@ -111,23 +111,21 @@ class Tokenizer:
         if self._marian:
             return [self._marian["source"](text) for text in texts]
         with reading(self._file):
-            if len(texts) <= FEW_TEXTS and sum(map(len, texts)) < LONG_TEXT:
-                return [self.backend.encode(text, add_special_tokens=False).ids for text in texts]
-            return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+            return _encoded(self.backend, texts)
 
     def encode_chat(self, escaped: str) -> list[int]:
         """What a chat template wrote, with its own special tokens only."""
         if MARK not in checked_text(escaped):
             return self.encode(escaped, special_tokens=False)
         with reading(self._file):
-            return self.control_tokens.encode(escaped)
+            return self.control_tokens.encode(escaped, _encoded)
 
     @cached_property
     def control_tokens(self) -> ControlTokens:
         return ControlTokens(self.backend, self.chat_template or "")
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another process escapes control tokens with another mark."""
+        """A process that unpickles it escapes control tokens with a mark of its own."""
         return {name: value for name, value in vars(self).items() if name != "control_tokens"}
 
     def encode_target(self, text: str) -> list[int]:
@@ -179,6 +177,12 @@ class Tokenizer:
     def special_id(self, role: str) -> int | None:
         """`role` is a key of `special`, such as "eos_token"."""
         return self.token_id(self.special[role]) if role in self.special else None
+
+
+def _encoded(backend: tokenizers.Tokenizer, texts: list[str]) -> list[list[int]]:
+    if len(texts) <= FEW_TEXTS and sum(map(len, texts)) < LONG_TEXT:
+        return [backend.encode(text, add_special_tokens=False).ids for text in texts]
+    return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 def checked_text(text: Any) -> str:
