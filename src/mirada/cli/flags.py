@@ -87,6 +87,7 @@ class DecodingFlags:
     min_new_tokens: Annotated[int | None, flag(help="No end token before this many.")] = None
     max_length: Annotated[int | None, flag(help="Like --max-new-tokens, but the prompt counts.")] = None
     min_length: Annotated[int | None, flag(help="Like --min-new-tokens, but the prompt counts.")] = None
+    max_time: Annotated[float | None, flag(help="End a text this many seconds after its first token.")] = None
     do_sample: Annotated[bool | None, flag(help="The next four flags turn sampling on too.")] = None
     temperature: Annotated[float | None, flag(help="Below 1 is safer, above 1 bolder; 0 is greedy.")] = None
     top_k: Annotated[int | None, flag(help="Draw from the likeliest k tokens; 0 is off.")] = None
