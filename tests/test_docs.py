@@ -33,6 +33,7 @@ SMALLER = {
     "HuggingFaceTB/SmolLM2-360M": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-360M-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "distilbert/distilbert-base-uncased": "sentence-transformers/all-MiniLM-L6-v2",
+    "Helsinki-NLP/opus-mt-en-de": "google-t5/t5-small",
     "gpt2": "openai-community/gpt2",
 }
 

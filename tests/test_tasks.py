@@ -176,11 +176,11 @@ def test_dense_and_normalising_modules_apply_and_survive_a_save(saved, small, tm
 
 def test_every_sentence_is_translated_and_the_rest_stays(small, prompts):
     text = "  Uno aquí. Dos allí.\r\n\r\n-----\n12\nTres.\n"
-    assert small("marian").translate(text).text == text.upper()
+    assert small("t5").translate(text).text == text.upper()
     assert prompts == ["Uno aquí.", "Dos allí.", "Tres."]
     endless = ", ".join(["otra vez lo mismo"] * 60)
-    assert small("marian").translate(endless).text == endless.upper()
-    assert max(len(small("marian").tokenizer.encode(prompt)) for prompt in prompts) <= 90
+    assert small("t5").translate(endless).text == endless.upper()
+    assert max(len(small("t5").tokenizer.encode(prompt)) for prompt in prompts) <= 90
 
 
 def test_a_translator_refuses_a_pair_that_it_does_not_know(small):
@@ -243,9 +243,9 @@ def test_the_wrong_task_names_the_right_ones_and_a_model_that_fits(small, name, 
 def defaults(saved, monkeypatch):
     """Puts a tiny checkpoint in the place of every default model, and gives the list of those that were asked for."""
 
-    def replace(name):
-        asked, real_checkpoint = [], routing.Checkpoint
-        monkeypatch.setattr(routing, "Checkpoint", lambda hub: asked.append(hub) or real_checkpoint(saved(name)[0]))
+    def replace(name, folder=None):
+        asked, real_checkpoint, folder = [], routing.Checkpoint, folder or saved(name)[0]
+        monkeypatch.setattr(routing, "Checkpoint", lambda hub: asked.append(hub) or real_checkpoint(folder))
         return asked
 
     return replace
@@ -261,10 +261,10 @@ def test_each_text_goes_to_the_default_model_for_its_language(defaults, small):
 
 def test_a_language_with_no_default_is_refused_even_among_others(defaults):
     asked, model = defaults("bert-sequence"), mirada.load(task="classify")
+    assert model.classify([]) == asked == []
     for texts in (GERMAN, [GERMAN, ENGLISH, ENGLISH]):
         with pytest.raises(InputError, match=r"language 'de'.*en, es, ca"):
             model.classify(texts)
-    assert model.classify([]) == asked == []
 
 
 def test_a_text_too_short_to_tell_goes_with_its_neighbours():
@@ -272,12 +272,14 @@ def test_a_text_too_short_to_tell_goes_with_its_neighbours():
     assert languages.detect(["Molt bé, gràcies", ENGLISH, ENGLISH, "OK"]) == ["ca", "en", "en", "en"]
 
 
-def test_translation_chooses_its_model_by_the_pair(defaults):
-    asked, model = defaults("mt5"), mirada.load(task="translate")
+def test_translation_chooses_its_model_by_the_pair(defaults, saved, tmp_path):
+    pairs = {f"translation_{pair}": {} for pair in ("es_to_en", "ca_to_en", "en_to_de", "en_to_ca")}
+    asked = defaults("t5", tiny.edited(saved("t5")[0], tmp_path, task_specific_params=pairs))
+    model = mirada.load(task="translate")
     model.translate([SPANISH, CATALAN], max_new_tokens=1)
     for target in ("de", "ca"):
         model.translate(ENGLISH, target=target, max_new_tokens=1)
-    assert [name.removeprefix("Helsinki-NLP/opus-mt-") for name in asked] == ["es-en", "ca-en", catalogue.T5, "en-ca"]
+    assert [name.removeprefix("Helsinki-NLP/opus-mt-") for name in asked] == ["es-en", "ca-en", "en-de", "en-ca"]
     with pytest.raises(InputError, match="which language"):
         model.translate(ENGLISH)
 

@@ -50,7 +50,60 @@ TO_FINE_TUNE: dict[str, dict[str | None, str]] = {
     "summarize": {"en": "google-t5/t5-small", "es": "ELiRF/NASES", "ca": "ELiRF/NASCA", None: "google/mt5-small"},
 }
 PICTURES_TO_FINE_TUNE = "facebook/dinov2-small"
-T5, T5_TARGETS = "google-t5/t5-small", ("de", "fr", "ro")
+# What the default classifiers have in common, by each one's own names.
+SHARED_LABELS = {FOR_TEXT["classify"]["es"]: {"negative": "NEGATIVE", "positive": "POSITIVE"}}
+
+# Each source language, and the targets for which there is a Helsinki-NLP/opus-mt-SOURCE-TARGET.
+_OPUS_MT = """
+af: de en eo es fi fr nl ru sv am: sv ar: de el en eo es fr he it pl ru tr az: en es tr be: es bg: de en eo es fi fr it
+ru sv tr uk bi: en es fr sv bn: en ca: de en es fr it nl pt uk cs: de en eo fi fr sv uk cy: en da: de en eo es fi fr no
+ru de: af ar bg bi ca cs da ee el en eo es et eu fi fj fr ha he ho hr ht hu ig is it kg ln lt ms mt nl no ny pl tl uk vi
+ee: de en es fi fr sv el: ar eo fi fr sv en: af ar az bg bi ca cs cy da de ee el eo es et eu fi fj fr ga gl gv ha he hi
+ho ht hu hy id ig is it kg kj lg ln lu mg mh mk ml mr mt ng nl ny om rn ro ru rw sg sk sm sn sq ss st sv sw ti tl tn to
+ts tw ty uk ur vi xh zh eo: af bg cs da de el en es fi fr he hu it nl pl pt ro ru sv es: af ar bg bi ca cs da de ee el
+en eo et eu fi fj fr gl ha he ho hr ht id ig is it kg ln lt mk mt nl no ny pl rn ro ru rw sg sl sm sn st tl tn to tw ty
+uk ve vi xh yo et: de en es fi fr ru sv eu: de en es ru fi: af bg cs de ee el en eo es et fj fr ha he ho hr ht hu id ig
+is it kg lg ln lu lv mg mh mk mt nl no ny ro ru rw sg sk sl sm sn sq st sv sw tn to tr ts tw ty uk ve xh yo fj: en fr
+fr: af ar bg bi ca de ee el en eo es fj ha he ho hr ht hu id ig kg lg ln lu mh ms mt no ny pl ro ru rw sg sk sl sm sn st
+sv tl tn to ts tw ty uk ve vi xh yo ga: en gl: en es pt gv: en ha: en es fi fr sv he: ar de eo es fi fr it ru sv uk hi:
+en ur ho: en hr: es fi fr sv ht: en es fi fr sv hu: de en eo fi fr sv uk hy: en ru id: en es fi fr sv ig: de en es fi fr
+sv is: de en eo es fi fr it sv it: ar bg ca de en eo es fr is lt ms sv uk vi ja: ar bg da de en es fi fr he hu it ms nl
+pl pt ru sv tr vi ka: en ru kg: en es fr sv kj: en kl: en ko: de en es fi fr hu ru sv lg: en es fi fr sv ln: de en es fr
+lt: de eo es fr it pl ru sv tr lu: en es fi fr sv lv: en es fi fr ru sv mg: en es mh: en es fi mk: en es fi fr ml: en
+mr: en ms: de fr it mt: en es fi fr sv ng: en nl: af ca en eo es fi fr no sv uk no: da de es fi fr nl pl ru sv uk ny: de
+en es om: en pa: en pl: ar de en eo es fr lt no sv uk pt: ca eo gl tl uk rn: de en es fr ru ro: eo fi fr sv ru: af ar bg
+da en eo es et eu fi fr he hy lt lv no sl sv uk vi rw: en es fr sv sg: en es fi fr sv sk: en es fi fr sv sl: es fi fr ru
+sv uk sm: en es fr sn: en es fr sv sq: en es sv ss: en st: en es fi fr sv sv: af bg bi cs ee el en eo es et fi fj fr ha
+he ho hr ht hu id ig is kg lg ln lu lv mh mt nl no ny ro ru rw sg sk sl sm sn sq st th tn to ts tw ty uk ve xh yo th: en
+fr ti: en tl: de en es pt tn: en es fr sv to: en es fr sv tr: ar az en eo es fr lt sv uk ts: en es fi fr sv tw: es fi fr
+sv ty: es fi fr sv uk: bg ca cs de en es fi fr he hu it nl no pl pt ru sl sv tr ur: en ve: en es vi: de en eo es fr it
+ru wa: en xh: en es fr sv yo: en es fi fr sv zh: bg de en fi he it ms nl sv uk vi
+"""
+# Pairs that another of their models serves: its sources, its targets and its name.
+_OTHER_TRANSLATORS = [
+    ("en", "be", "mt-tc-big-en-zle"),
+    ("en", "bs hr sr", "mt-tc-base-en-sh"),
+    ("en", "ja", "tatoeba-en-ja"),
+    ("en", "lt", "mt-tc-big-en-lt"),
+    ("en", "lv", "mt-tc-big-en-lv"),
+    ("en", "no", "mt-tc-big-en-gmq"),
+    ("en", "pl", "mt-en-zlw"),
+    ("en", "pt", "mt-tc-big-en-pt"),
+    ("en", "sl", "mt-en-zls"),
+    ("en", "tr", "mt-tc-big-en-tr"),
+    ("be", "en", "mt-tc-big-zle-en"),
+    ("bs hr sl sr", "en", "mt-tc-big-zls-en"),
+    ("el", "en", "mt-tc-big-el-en"),
+    ("he", "en", "mt-tc-big-he-en"),
+    ("lt", "en", "mt-tc-big-lt-en"),
+    ("nn no", "en", "mt-tc-big-gmq-en"),
+    ("oc pt ro", "en", "mt-ROMANCE-en"),
+    ("de", "ro", "tatoeba-de-ro"),
+    ("de", "zh", "mt-de-ZH"),
+    ("es", "zh", "tatoeba-es-zh"),
+    ("fr", "it", "tatoeba-fr-it"),
+    ("ca es fr gl it pt ro", "ca es fr gl it pt ro", "mt-tc-big-itc-itc"),
+]
 
 TASKS = [*FOR_TEXT, "translate", "detect", "segment"]
 # Vectors from two models can't be compared, so unless a language is given, one model serves them all.
@@ -104,4 +157,12 @@ def _translator(source: str | None, target: str | None) -> str:
         raise InputError("The text is in English; say which language to translate it into, with target")
     if source == target:
         raise InputError(f"The text seems to be in {source} already; if it isn't, say what it is in, with source")
-    return T5 if source == "en" and target in T5_TARGETS else f"Helsinki-NLP/opus-mt-{source}-{target or 'en'}"
+    target = target or "en"
+    direct = re.search(rf"\b{source}:[^:]*\s{target}\s", _OPUS_MT)
+    if direct or len(source or "") == 3 or len(target) == 3:  # the table leaves out languages with no two-letter code
+        return f"Helsinki-NLP/opus-mt-{source}-{target}"
+    for sources, targets, name in _OTHER_TRANSLATORS:
+        if source in sources.split() and target in targets.split():
+            return f"Helsinki-NLP/opus-{name}"
+    detour = ", or translate into English first" * ("en" not in (source, target))
+    raise InputError(f"There is no default model to translate {source} to {target}; name a model{detour}")

@@ -7,6 +7,7 @@ from typer import Argument
 
 from mirada.cli.flags import DecodingFlags, InputFlags, ModelFlags, OutputFlags, Truncate, flag
 from mirada.cli.output import opened
+from mirada.cli.passages import in_passages, line_by_line
 from mirada.cli.rows import Task, note_forgotten_input, open_input, run_task, text_column, writes_json, writes_table
 from mirada.cli.terminal import show
 from mirada.cli.viewing import deliver, label_language, one_text, saves_view
@@ -60,6 +61,7 @@ def generate(
     several = options.get("num_return_sequences", 1) > 1
     if prompt is None or inputs.input or several or writes_json(output) or writes_table(output):
         task = writing_task(inputs, options, "generated", lambda: model.load("generate"), _generate, whole=False)
+        task.wanted = [text_column(inputs, strip=False)]  # a prompt's indentation and last space are meant
         return run_task(task, None if prompt is None else [prompt], inputs, output)
     note_forgotten_input([prompt])
     with opened(output) as out:
@@ -94,15 +96,17 @@ def translate(
     text: Text = None,
     source: Annotated[str | None, flag("--source", "--from", help="The text's language.  [default: detected]")] = None,
     target: Annotated[
-        str | None, flag("--target", "--to", help="The language wanted.  [default: en, or the model's own]")
+        str | None, flag("--target", "--to", help="Such as de, pt_BR or zh_Hant.  [default: en, or the model's own]")
     ] = None,
 ) -> None:
-    """Translate every sentence, keeping line breaks."""
+    """Translate every sentence, keeping line breaks. Lines that wrap a sentence are read as one, unless --lines."""
 
     def call(loaded: Any, texts: list[str], **options: Any) -> Any:
         return loaded.translate(texts, source, target, **options)
 
     task = writing_task(inputs, decoding.options(), "translation", lambda: model.load("translate"), call, whole=False)
+    by_text = task.prepare
+    task.in_context, task.prepare = in_passages, lambda table: line_by_line(by_text(table))
     run_task(task, None if text is None else [text], inputs, output)
 
 

@@ -3,9 +3,11 @@
 import re
 from collections import Counter
 from functools import cache
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from mirada.errors import InputError
+from mirada.inputs import wrapping
 
 NAMES = {
     "ar": "Arabic",
@@ -31,21 +33,72 @@ NAMES = {
     "zh": "Chinese",
 }
 OTHER_NAMES = {"eng": "en", "spa": "es", "cat": "ca", "español": "es", "castellano": "es", "català": "ca"}
+OPUS_TAGS = {"pob": "pt-BR", "jap": "ja"}  # its own, which are in no standard
+USUAL_CODES = {"nb": "no", "fil": "tl"}  # as the detector and the models' names have them
+DIALECTS = {"wuu": "zh", "yue": "zh", "ary": "ar", "arz": "ar"}  # the detector finds them in the standard language too
 
 # A few words look like many languages, so the detector's odds are weighed by which ones our users write in.
 PRIOR = {"en": 3.0, "es": 1.0, "ca": 1.0}
 RARE, LIKE_ITS_NEIGHBOURS = 0.01, 100.0
 LIKE_ENGLISH_NEIGHBOURS = 30.0  # less, because an English-only model makes the worse mistake
 SAMPLE_CHARACTERS = 2000
+# The detector knows letters, not words, so it is lost on a short comment. These are common there, and not in English.
+FEW_WORDS, TELLING = 3, 1000.0
+TELLING_WORDS = {
+    "es": re.compile(
+        r"hola|muy|mal[oa]s?|buen[oa]?s?|bien|nada|nunca|gracias|excelente|perfect[oa]|caro|lent[oa]|gusta"
+    ),
+    "ca": re.compile(r"molt|dolenta?|bé|bona|gens|gràcies|adéu|perfecte|m'agrada"),
+}
+
+# In these languages the splitter takes common words, such as "no" and "mar", for abbreviations.
+ROMANCE = ("ca", "es", "fr", "gl", "it", "pt")
+BEFORE_A_NAME = "av|avda|avgda|pl|pza|sr|sra|srta|dr|dra|dott|sig|prof|sto|sta|st|mr|vs|cf|cfr|ej|ex|ed|trad|ap"
+SENTENCE_END = re.compile(rf"(?<![^ '’])(?!(?:{BEFORE_A_NAME})\.)[a-zà-ÿ]{{2,}}\. +(?=[¿¡«“\"]?[A-ZÀ-Ý][a-zà-ÿ '’])")
+
+
+class Variety(NamedTuple):
+    """A language as far as a tag such as pt_BR or cmn_Hant pins it down."""
+
+    language: str
+    script: str | None = None  # None for the language's usual one
+    region: str | None = None
+
+    def __str__(self) -> str:
+        return "-".join(filter(None, self))
 
 
 def code(language: Any) -> str:
-    """ "es", from "es", "ES", "es-MX" or "Spanish"."""
-    known = {name.lower(): short for short, name in NAMES.items()} | OTHER_NAMES
+    """ "es", from "es", "ES", "spa", "es-MX" or "Spanish"."""
+    return variety(language).language
+
+
+def variety(language: Any) -> Variety:
+    known = {key: short for short, name in NAMES.items() for key in (short, name.lower())} | OTHER_NAMES
     text = str(language).strip().lower()
-    if text not in known and not (isinstance(language, str) and re.fullmatch(r"[a-z]{2,3}([-_]\w{2,4})?", text)):
-        raise InputError(f"{language!r} is not a language code, such as en, es or ca")
-    return known.get(text) or re.split("[-_]", text)[0]
+    if text in known:
+        return Variety(known[text])
+    if isinstance(language, str) and (found := parsed(text)):
+        return found
+    raise InputError(f"{language!r} is not a language code, such as en, es or ca")
+
+
+def parsed(tag: str) -> Variety | None:
+    """None if it is not one language's tag."""
+    from langcodes import Language, LanguageTagError
+
+    if not re.fullmatch(r"[A-Za-z]{2,3}([-_]\w{2,4}){0,2}", tag):
+        return None
+    try:
+        found = Language.get(OPUS_TAGS.get(tag, tag)).prefer_macrolanguage()
+    except LanguageTagError:
+        return None
+    if found.language is None:
+        return None
+    script, usual = found.maximize().script, Language.make(found.language).maximize().script
+    return Variety(
+        USUAL_CODES.get(found.language, found.language), None if script == usual else script, found.territory
+    )
 
 
 def name(language: str) -> str:
@@ -54,32 +107,44 @@ def name(language: str) -> str:
 
 def detect(texts: list[str]) -> list[str]:
     """Each text's language. One that is too short to tell goes with the majority."""
-    odds = [dict(_detector().rank(_sample(text))) if any(map(str.isalpha, text)) else {} for text in texts]
+    odds = [_odds(_sample(text)) if any(map(str.isalpha, text)) else {} for text in texts]
     votes = Counter(_likeliest(each, PRIOR) for each in odds if each)
     usual = votes.most_common(1)[0][0] if votes else "en"
     prior = PRIOR | {usual: LIKE_ITS_NEIGHBOURS if usual != "en" else LIKE_ENGLISH_NEIGHBOURS}
     return [_likeliest(each, prior) if each else usual for each in odds]
 
 
+def _odds(sample: str) -> dict[str, float]:
+    odds = dict(_detector().rank(sample))
+    if len(words := sample.lower().split(maxsplit=FEW_WORDS)) <= FEW_WORDS:
+        for language, telling in TELLING_WORDS.items():
+            odds[language] *= TELLING if any(telling.fullmatch(word.strip("¡!¿?.,")) for word in words) else 1
+    return odds
+
+
 def _likeliest(odds: dict[str, float], prior: dict[str, float]) -> str:
-    return max(odds, key=lambda language: odds[language] * prior.get(language, RARE))
+    best = max(odds, key=lambda language: odds[language] * prior.get(language, RARE))
+    return DIALECTS.get(best, best)
 
 
 def sentences(text: str, language: str) -> list[tuple[int, int]]:
-    """Where each starts and ends, without the space around it. A line break ends one too."""
+    """Where each starts and ends, without the space around it. A line break ends one too, unless it only wraps it."""
     from sentencex import segment
 
     spans = []
-    for line in re.finditer(r"[^\r\n\u2028\u2029]+", text):
-        starts, at = [line.start()], line.start()
-        for sentence in segment(language, line.group()):
+    for first, last in wrapping.unwrapped(text):
+        line = re.sub(r"\s", " ", text[first:last])
+        marker = wrapping.MARKER.match(line)
+        starts = [0, at := marker.end() if marker else 0]
+        for sentence in segment(language, line[at:]):
             # Only its cuts are used, so that nothing is lost even if the splitter drops or changes characters.
-            if (found := text.find(sentence.strip(), at, line.end())) >= 0:
+            if (found := line.find(sentence.strip(), at)) >= 0:
                 starts.append(found)
                 at = found + len(sentence.strip())
-        for start, end in zip(starts, [*starts[1:], line.end()], strict=True):
-            if kept := text[start:end].strip():
-                start = text.index(kept, start)
+        starts += [end.end() for end in SENTENCE_END.finditer(line)] if language in ROMANCE else []
+        for start, end in pairwise([*sorted(starts), len(line)]):
+            if kept := line[start:end].strip():
+                start = first + line.index(kept, start)
                 spans.append((start, start + len(kept)))
     return spans
 

@@ -1,9 +1,11 @@
 """A call in which only some of the inputs fail. The others' results are kept."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from mirada.errors import CheckpointError, InputError, MiradaError
+
+Result = TypeVar("Result")
 
 
 class FailedInputsError(InputError):
@@ -19,6 +21,19 @@ class FailedInputsError(InputError):
 
 class UnavailableDefaultError(FailedInputsError, CheckpointError):
     """Some inputs are in a language whose default model can't be loaded."""
+
+
+def attempted(step: Callable[..., Result], *arguments: Any) -> Result | InputError:
+    """The result of a step for one input, or the error that fails that input."""
+    try:
+        return step(*arguments)
+    except InputError as error:
+        return error
+
+
+def first_error(results: list[Any]) -> InputError | None:
+    """An input fails if any of its parts does."""
+    return next((each for each in results if isinstance(each, InputError)), None)
 
 
 def all_or_raise(results: list[Any]) -> list[Any]:

@@ -8,11 +8,11 @@ from typing import Any
 from mirada.errors import InputError
 from mirada.inputs import languages
 from mirada.inputs.tokenizer import checked_text
+from mirada.inputs.unspellable import Span
 from mirada.tasks import chat, generate
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.results import Generation
 
-Span = tuple[int, int]
 LONGEST_CHAT_PART = 2048  # tokens; small chat models lose track of more
 CHAT_TEMPLATE_TOKENS = 64
 
@@ -74,13 +74,13 @@ def parts(model: Loaded, text: Any, most: int, truncate: bool = False) -> list[S
 def write(model: Loaded, prompts: list[str], asked: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[Generation]:
     """Give each prompt to an encoder-decoder as it is, or to a chat model as a user's message."""
     if model.has_source:
-        return generate.generate(model, prompts, asked, defaults)
+        return generate.generate(model, list(map(model.tokenizer.encode, prompts)), asked, defaults)
     return chat.chat(model, prompts, asked, {}, {"do_sample": False, **defaults})
 
 
 def joined(results: list[Generation], gaps: list[str]) -> Generation:
     """One result from those of a text's parts. There is a gap before each, and one after the last."""
-    text = "".join(gap + result.text.strip() for gap, result in zip(gaps, results, strict=False)) + gaps[-1]
+    text = "".join(gap + result.text for gap, result in zip(gaps, results, strict=False)) + gaps[-1]
     ids = [token for result in results for token in result.token_ids]
     reason = "length" if any(result.finish_reason == "length" for result in results) else "stop"
     others = zip(*(result.alternatives for result in results), strict=False)

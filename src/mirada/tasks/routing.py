@@ -1,21 +1,26 @@
 """Which model answers a call: the one that the user named, or the default for each input's language."""
 
+import re
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from mirada import catalogue
 from mirada.checkpoints import Checkpoint
-from mirada.errors import CheckpointError, InputError
+from mirada.errors import CheckpointError, InputError, MiradaError, ResourceError
 from mirada.inputs import languages
 from mirada.runtime.placement import Placement
 from mirada.tasks.abilities import ABILITIES, require
+from mirada.tasks.failures import all_or_raise, results_or_errors
 from mirada.tasks.loaded import Loaded
+from mirada.tasks.results import Label
 
 # Does a task with one model, on some inputs, whose language may be known.
 Work = Callable[[Loaded, list[Any], str | None], Any]
 OTHERS = languages.NAMES.keys() - {"en"}
+RETRY_SECONDS = 300  # before a default that failed to load is tried again
 
 
 class Named:
@@ -43,21 +48,28 @@ class Defaults:
         self._task, self._placement = catalogue.task_name(task), placement
         self._language, self.target = _language_and_target(self._task, language)
         self._models: dict[str, Loaded] = {}
+        self._failures: dict[str, tuple[float, MiradaError]] = {}
         self._latest: Loaded | None = None
         self._lock = threading.Lock()
         if self._language and self._task != "translate":
             catalogue.default_model(self._task, self._language)  # refuses now, not at the first call
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lock": None, "_failures": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
     @property
     def main(self) -> Loaded:
         """The model that answered last, or else the one that most likely will."""
         language = self._language or (None if self._task in catalogue.ONE_SPACE else "en")
-        target = self.target or ("de" if language == "en" else "en")
+        target = languages.code(self.target) if self.target else ("de" if language == "en" else "en")
         return self._latest or self._load(catalogue.default_model(self._task, language, target))
 
     def run(self, task: str, inputs: list[Any], work: Work, source: Any = None, target: Any = None) -> Any:
         language = languages.code(source) if source else self._language
-        target = languages.code(target) if target else self.target
+        target = (target or self.target) and languages.code(target or self.target)
         if not catalogue.related(task, self._task) or (not inputs and task == "embed"):
             return Named(self.main, language).run(task, inputs, work)
         if not inputs:  # nothing says which model to load, but one that is at hand can check the options
@@ -65,19 +77,28 @@ class Defaults:
         pictures = task == "detect" or (
             task in (*catalogue.FOR_PICTURES, "zero_shot") and any(map(_is_picture, inputs))
         )
-        spoken = [language] * len(inputs) if language or pictures else _detected(task, inputs)
-        results: list[Any] = [None] * len(inputs)
-        # All are named first, so that a language with no default is refused before any work is done.
-        names = {each: catalogue.default_model(task, each, target, pictures) for each in spoken}
-        for language, name in names.items():
-            model = self._load(name, language, detected=not (source or self._language))
+        if language or pictures or task in catalogue.ONE_SPACE:
+            language = language or (None if pictures else _detected(task, inputs)[0])
+            return work(self._load(catalogue.default_model(task, language, target, pictures)), inputs, language)
+        return self._by_language(task, inputs, work, target)
+
+    def _by_language(self, task: str, inputs: list[Any], work: Work, target: str | None) -> list[Any]:
+        """The inputs in a language that has no default, or whose default can't be loaded, fail alone."""
+        spoken, results = _detected(task, inputs), list[Any]([None] * len(inputs))
+        for language in dict.fromkeys(spoken):
             places = [place for place, each in enumerate(spoken) if each == language]
-            done = work(model, [inputs[place] for place in places], language)
-            if len(places) == len(inputs):
-                return done
+            try:
+                name = catalogue.default_model(task, language, target)
+                model = self._load(name, detected=language)
+            except MiradaError as error:
+                done = [error] * len(places)
+            else:
+                done = results_or_errors(work, model, [inputs[place] for place in places], language)
+                if task == "classify" and name in catalogue.SHARED_LABELS:
+                    done = [_relabelled(result, catalogue.SHARED_LABELS[name]) for result in done]
             for place, result in zip(places, done, strict=True):
                 results[place] = result
-        return results
+        return all_or_raise(results)
 
     def for_input(self, value: Any) -> Loaded:
         """The model that would do the task on this."""
@@ -86,28 +107,38 @@ class Defaults:
     def __str__(self) -> str:
         return f"default for {self._task}"
 
-    def _load(self, name: str, language: str | None = None, detected: bool = False) -> Loaded:
+    def _load(self, name: str, detected: str | None = None) -> Loaded:
         """A stray row can bring in another language's model, so the user is told why it is wanted."""
-        why = f" for text that seems to be in {languages.name(language or '')}" * (detected and language in OTHERS)
+        why = f" for text that seems to be in {languages.name(detected or '')}" * (detected in OTHERS)
         with self._lock:
+            if name in self._failures and time.monotonic() < self._failures[name][0]:
+                raise self._failures[name][1].with_traceback(None)
             if name not in self._models:
                 print(f"Using {name}{why}.", file=sys.stderr)
                 try:
                     self._models[name] = Loaded(Checkpoint(name), self._placement)
-                except CheckpointError as error:
+                except (CheckpointError, ResourceError) as error:
                     advice = "name another model" + ", or set the language if that is wrong" * bool(why)
-                    raise CheckpointError(f"{error}. It is the default{why}; {advice}") from None
+                    failure = type(error)(f"{error}. It is the default{why}; {advice}")
+                    self._failures[name] = time.monotonic() + RETRY_SECONDS, failure
+                    raise failure from None
             self._latest = self._models[name]
             return self._latest
 
 
+def _relabelled(result: Any, names: Mapping[str, str]) -> Any:
+    """Only the labels that every language's default has, so that a list or a file has one set however it is batched."""
+    if not isinstance(result, list):
+        return result
+    return [Label(names[label.lower()], score) for label, score in result if label.lower() in names] or result
+
+
 def _language_and_target(task: str, language: Any) -> tuple[str | None, str | None]:
-    """For translation, the language may be a pair such as "es-en"."""
+    """For translation, the language may be a pair such as "es-en" or "en-pt_BR"."""
     if language is None or language == catalogue.PROTEIN:
         return language, None
-    if task == "translate" and isinstance(language, str) and language.count("-") == 1 and language.islower():
-        source, target = map(languages.code, language.split("-"))
-        return source, target
+    if task == "translate" and (pair := re.fullmatch(r"([a-z]+)-((?!han[st])[a-z]+(?:_\w+)?)", str(language))):
+        return languages.code(pair[1]), str(languages.variety(pair[2]))
     return languages.code(language), None
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mirada.tasks import generate, rewrite
+from mirada.tasks import generate, rewrite, stand_ins
+from mirada.tasks.failures import all_or_raise, first_error
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.results import Generation
 
@@ -26,12 +27,13 @@ def summarize(model: Loaded, texts: list[Any], truncate: bool, asked: Mapping[st
         pieces = [text[start:end] for start, end in rewrite.parts(model, text, most, truncate)]
         plans.append(list(zip(pieces, model.tokenizer.encode_many(pieces), strict=True)))
     prompts = [prefix + piece for plan in plans for piece, ids in plan if len(ids) > short]
-    written = iter(rewrite.write(model, prompts, asked, defaults))
+    written = iter(stand_ins.write_freely(model, prompts, asked, defaults))
 
-    def summary(plan: list[tuple[str, list[int]]]) -> Generation:
-        results = [
-            next(written) if len(ids) > short else Generation(piece, ids, piece, "stop", 0.0) for piece, ids in plan
+    def summary(plan: list[tuple[str, list[int]]]) -> Any:
+        results: list[Any] = [
+            next(written) if len(ids) > short else Generation(piece.strip(), ids, piece, "stop", 0.0)
+            for piece, ids in plan
         ]
-        return rewrite.joined(results, ["", *["\n\n"] * (len(results) - 1), ""])
+        return first_error(results) or rewrite.joined(results, ["", *["\n\n"] * (len(results) - 1), ""])
 
-    return [summary(plan) for plan in plans]
+    return all_or_raise([summary(plan) for plan in plans])

@@ -1,85 +1,119 @@
-"""Translating, a sentence at a time, as translation models were trained. The space between sentences is kept."""
+"""Translating, a sentence at a time, as translation models were trained. What lies between sentences is kept."""
 
 import re
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from mirada.errors import InputError
-from mirada.inputs import languages
-from mirada.tasks import rewrite
+from mirada.inputs import markup
+from mirada.inputs.markup import Verbatim
+from mirada.inputs.tokenizer import checked_text
+from mirada.inputs.unspellable import Span, unspellable
+from mirada.tasks import rewrite, stand_ins
+from mirada.tasks.directions import direction, known_pairs  # noqa: F401
+from mirada.tasks.failures import all_or_raise, attempted, first_error
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.results import Generation
+from mirada.tasks.sentence import Sentence
 
 LONGEST_SENTENCE = 128  # tokens; past this, models start to leave clauses out
-THREE_LETTERS = {"en": "eng", "es": "spa", "ca": "cat", "fr": "fra", "de": "deu", "it": "ita", "pt": "por", "gl": "glg"}
+Write = Callable[[list[str]], list[Generation]]
 
 
 def translate(model: Loaded, texts: list[Any], source: Any, target: Any, asked: Mapping[str, Any]) -> list[Generation]:
-    source, target = (None if language is None else languages.code(language) for language in (source, target))
-    source, prefix, defaults = instruction(model, source, target)
-    most = min(LONGEST_SENTENCE, rewrite.room(model, prefix))
-    spans = [_worded_sentences(model, text, most, source or "en") for text in texts]
-    prompts = [prefix + text[start:end] for text, some in zip(texts, spans, strict=True) for start, end in some]
-    written = iter(rewrite.write(model, prompts, asked, defaults))
+    source, prefix, defaults = direction(model, source, target)
+    room = rewrite.room(model, prefix)
+
+    def write(sentences: list[str]) -> list[Generation]:
+        return rewrite.write(model, [prefix + sentence for sentence in sentences], asked, defaults)
+
+    plans = [attempted(_plan, model, text, min(LONGEST_SENTENCE, room), source or "en") for text in texts]
+    sentences = [sentence for plan in plans if not isinstance(plan, InputError) for sentence in plan[0]]
+    translations = iter(_translated(model, sentences, write, room))
+
+    def whole(sentences: list[Sentence], gaps: list[str]) -> Any:
+        results = [next(translations) for _ in sentences]
+        return first_error(results) or rewrite.joined(results, gaps)
+
+    return all_or_raise([plan if isinstance(plan, InputError) else whole(*plan) for plan in plans])
+
+
+def _plan(model: Loaded, text: Any, most: int, language: str) -> tuple[list[Sentence], list[str]]:
+    """The sentences to translate, and the text before each and after the last."""
+    found = markup.verbatim(checked_text(text))
+    sentences, gaps, at, blanked = list[Sentence](), list[str](), 0, markup.blanked(text, found)
+    for (start, end), _ in rewrite.fitting_sentences(model, blanked, most, language):
+        piece = blanked[start:end]  # a long sentence may have been cut inside the blanks of its markup
+        span = end - len(piece.lstrip()), start + len(piece.rstrip())
+        if not piece.strip():
+            continue
+        start, end, inside = _with_markup(model, text, span, found)
+        if (sentence := Sentence.read(model, text[start:end], inside)).is_worded:
+            # Sentences may touch in the source's script, and must not in the target's.
+            gaps.append(text[at:start] or " " * bool(sentences))
+            sentences.append(sentence)
+            at = end
+    return sentences, [*gaps, text[at:]]
+
+
+def _with_markup(model: Loaded, text: str, span: Span, found: list[Verbatim]) -> tuple[int, int, list[Verbatim]]:
+    """A sentence's edges and its markup. Ornaments at its edges, such as emoji, need no stand-in and stay outside."""
+    start, end = span
+    inside = found[bisect_left(found, (start,)) : bisect_left(found, (end,))]
+    inside = [each for each in inside if each.kind != "margin"]
+    first, last = (inside[0].start, inside[-1].end) if inside else (end, start)
+    end = max(end, last)
+    opening, closing = re.match(r"\W*", text[start:first]), re.match(r"\W*", text[max(start, last) : end][::-1])
+    assert opening and closing
+    if lost := unspellable(model.tokenizer, opening[0]):
+        start += len(opening[0]) - len(opening[0][lost[-1][1] :].lstrip())
+    if lost := unspellable(model.tokenizer, tail := closing[0][::-1]):
+        end -= len(tail) - len(tail[: lost[0][0]].rstrip())
+    return start, max(start, end), [Verbatim(a - start, b - start, kind) for a, b, kind in inside]
+
+
+def _translated(model: Loaded, sentences: list[Sentence], write: Write, room: int) -> list[Any]:
+    """A result or an error for each. A sentence whose stand-ins don't all come back is tried again with others."""
+    done: dict[int, Any] = {}
+    for form in stand_ins.FORMS:
+        tried = {}
+        for number, sentence in enumerate(sentences):
+            if number not in done and (names := _fitting_stand_ins(model, sentence, form, room)) is not None:
+                tried[number] = names
+        written = write([sentences[number].masked(names) for number, names in tried.items()])
+        for (number, names), result in zip(tried.items(), written, strict=True):
+            if restored := attempted(_restored, model, result, partial(sentences[number].restored, names=names)):
+                done[number] = restored
+        if len(done) == len(sentences):
+            break
     return [
-        rewrite.joined([next(written) for _ in some], _gaps(text, some))
-        for text, some in zip(texts, spans, strict=True)
+        done.get(number) or attempted(_in_pieces, model, sentence, write) for number, sentence in enumerate(sentences)
     ]
 
 
-def _worded_sentences(model: Loaded, text: Any, most: int, language: str) -> list[rewrite.Span]:
-    """Given a number or a rule of dashes, a model makes up a sentence, so those stay as they are."""
-    spans = (span for span, _ in rewrite.fitting_sentences(model, text, most, language))
-    return [(start, end) for start, end in spans if any(map(str.isalpha, text[start:end]))]
+def _fitting_stand_ins(model: Loaded, sentence: Sentence, form: str, room: int) -> list[str] | None:
+    if not sentence.kept:
+        return []
+    names = stand_ins.stand_ins(model, [each.text for each in sentence.kept], str(sentence), form)
+    return names if names and len(model.tokenizer.encode_many([sentence.masked(names)])[0]) <= room else None
 
 
-def known_pairs(model: Loaded) -> dict[tuple[str, str], dict[str, Any]]:
-    matches = (
-        (re.fullmatch(r"translation_(\w+)_to_(\w+)", task), value) for task, value in model.task_settings.items()
-    )
-    return {(match[1], match[2]): settings for match, settings in matches if match}
+def _restored(model: Loaded, result: Generation, restore: Callable[[str], str | None]) -> Generation | None:
+    results = stand_ins.spelt(model, result)
+    texts = [restore(each.text) for each in results]
+    return None if texts[0] is None else stand_ins.with_texts(results, texts)
 
 
-def instruction(model: Loaded, source: str | None, target: str | None) -> tuple[str | None, str, dict[str, Any]]:
-    """The source language as far as it is known, what goes before each sentence, and the decoding defaults."""
-    if not model.has_source:
-        if target is None:
-            raise InputError("Say which language to translate into, with target")
-        origin = f" from {languages.name(source)}" if source else ""
-        request = f"Translate this{origin} into {languages.name(target)}. Reply with only the translation.\n\n"
-        return source, request, {"max_new_tokens": 3 * LONGEST_SENTENCE}
-    if pairs := known_pairs(model):
-        fitting = [pair for pair in pairs if source in (None, pair[0]) and target in (None, pair[1])]
-        if len(fitting) != 1:
-            raise InputError(
-                f"{model.name} translates {', '.join(map(' to '.join, pairs))}; set source and target to one"
-            )
-        return fitting[0][0], str(pairs[fitting[0]].get("prefix", "")), pairs[fitting[0]]
-    return _marian_instruction(model, source, target)
-
-
-def _marian_instruction(
-    model: Loaded, source: str | None, target: str | None
-) -> tuple[str | None, str, dict[str, Any]]:
-    settings = model.checkpoint.settings("tokenizer_config.json")
-    reads, writes = (str(settings.get(side) or "") for side in ("source_lang", "target_lang"))
-    if marks := [token for token in model.tokenizer.backend.get_vocab() if re.fullmatch(r">>\w+<<", token)]:
-        for mark in (f">>{target}<<", f">>{THREE_LETTERS.get(target or '')}<<"):
-            if mark in marks:
-                return source, mark + " ", {}
-        if len(marks) > 1:
-            raise InputError(f"Set target to one that {model.name} writes: {', '.join(sorted(m[2:-2] for m in marks))}")
-    for wanted, known in ((source, reads), (target, writes)):
-        single = len(known) == 2 or known in THREE_LETTERS.values()  # as opposed to a group, such as ROMANCE
-        if wanted and single and known not in (wanted, THREE_LETTERS.get(wanted)):
-            raise InputError(
-                f"{model.name} translates {reads} to {writes}, not {source or reads} to {target or writes}"
-            )
-    return source or reads[:2] or None, "", {}
-
-
-def _gaps(text: str, spans: list[rewrite.Span]) -> list[str]:
-    edges = [0, *(edge for span in spans for edge in span), len(text)]
-    gaps = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
-    # Sentences may touch in the source's script, and must not in the target's.
-    return [gap or (" " if 0 < number < len(spans) else "") for number, gap in enumerate(gaps)]
+def _in_pieces(model: Loaded, sentence: Sentence, write: Write) -> Generation:
+    """The last resort: the model sees only the words between those that are kept, a run at a time."""
+    cores = [re.search(r"\w(?:.*\S)?", run) if any(map(str.isalpha, run)) else None for run in sentence.runs]
+    results = [stand_ins.spelt(model, result)[0] for result in write([core[0] for core in cores if core])]
+    texts: Iterator[str] = (result.text.strip() for result in results)
+    runs = [
+        run[: core.start()] + next(texts) + run[core.end() :] if core else run
+        for run, core in zip(sentence.runs, cores, strict=True)
+    ]
+    text = sentence.wrapped(runs, [each.text for each in sentence.kept])
+    return stand_ins.with_texts([rewrite.joined(results, [""] * (len(results) + 1))], [text])

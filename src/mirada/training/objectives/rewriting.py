@@ -16,9 +16,10 @@ from mirada.errors import InputError
 from mirada.evaluation import Example, Layout
 from mirada.evaluation.labelled_tables import language_columns
 from mirada.inputs import languages
+from mirada.inputs.unspellable import check_spelling, unspellable
 from mirada.tables.formats import input_format
 from mirada.tables.rows import tell
-from mirada.tasks import translate
+from mirada.tasks import directions, stand_ins
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.summarize import SHORT
 from mirada.training.objectives.base import Sample, Samples
@@ -75,9 +76,22 @@ class Rewriting(OnExamples):
         for name in lengths:
             config.pop(name, None)
 
+    def spelt(self, example: Example) -> tuple[str, str]:
+        """The text and its result, with the stand-ins that the tasks use for words that the vocabulary lacks."""
+        model = self.model
+        if self.from_scratch:  # its vocabulary was made from these examples
+            return example.input, example.gold
+        text, word_of = stand_ins.masked(model, example.input)
+        name_of, gold = {word: name for name, word in word_of.items()}, example.gold
+        copied = [(a, b) for a, b in unspellable(model.tokenizer, gold, target=True) if gold[a:b] in name_of]
+        gold = stand_ins.swapped(gold, copied, name_of)
+        advice = "start from a model that knows this language, or leave out --from to train a new one"
+        check_spelling(model.tokenizer, gold, model.name, advice, target=True)
+        return text, gold
+
     def encode(self, example: Example) -> list[Sample]:
-        tokenizer, sides = self.model.tokenizer, []
-        texts = {"text": tokenizer.encode(self.prefix + example.input), "result": tokenizer.encode_target(example.gold)}
+        tokenizer, sides, (text, gold) = self.model.tokenizer, [], self.spelt(example)
+        texts = {"text": tokenizer.encode(self.prefix + text), "result": tokenizer.encode_target(gold)}
         for side, ids in texts.items():
             if len(ids) > self.limit and not self.settings.data.truncate:
                 advice = (
@@ -142,20 +156,22 @@ class Translate(Rewriting):
 
     def samples(self, cache: Path) -> tuple[Samples, Samples | None]:
         model, some = self.model, self.examples[:LANGUAGE_SAMPLE]
-        if model.model_type in ("marian", RECURRENT) and not self.from_scratch and not translate.known_pairs(model):
-            self.prefix = translate.instruction(model, self._source, self.target)[1]  # may name the target language
+        pairs, target = directions.known_pairs(model), self.settings.data.target or self.target
+        named = directions.marian_languages(model)[1] or directions.target_tags(model)
+        if model.model_type in ("marian", RECURRENT) and not self.from_scratch and not pairs and (named or not target):
+            self.prefix = directions.direction(model, self._source, target).prefix  # may name the target language
             self.declare(None, {})
             return super().samples(cache)
         source = self._source or mode(languages.detect([example.input for example in some]))
-        target = self.target or mode(languages.detect([example.gold for example in some]))
-        request = f"translate {languages.name(source)} to {languages.name(target)}: " * (model.model_type in T5)
-        usual = translate.known_pairs(model).get((source, target), {"prefix": request})
-        unsure = self.from_scratch and not (self._source and self.target)
-        self.declare(None if unsure else f"translation_{source}_to_{target}", usual)
+        wanted = languages.variety(target or mode(languages.detect([example.gold for example in some])))
+        request = f"translate {languages.name(source)} to {languages.name(wanted.language)}: "
+        tag = str(wanted).replace("-", "_")
+        usual = pairs.get((source, tag), {"prefix": request * (model.model_type in T5)})
+        self.declare(None if self.from_scratch and not target else f"translation_{source}_to_{tag}", usual)
         return super().samples(cache)
 
     def scoring_options(self) -> dict[str, Any]:
-        return super().scoring_options() | {"target": self.target}
+        return super().scoring_options() | {"target": self.settings.data.target or self.target}
 
 
 class Summarize(Rewriting):

@@ -1,0 +1,127 @@
+"""How a model is told which language to translate into. A language that it can't be told is refused."""
+
+import re
+from functools import cache
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from mirada.errors import InputError
+from mirada.inputs import languages
+from mirada.inputs.languages import Variety
+from mirada.inputs.tokenizer import Tokenizer
+from mirada.tasks.loaded import Loaded
+
+CHAT_REPLY_TOKENS = 384
+SCRIPTS = {"Hant": "Traditional characters", "Latn": "Latin script", "Cyrl": "Cyrillic script"}
+OWN_STANDARD = ("pt", "BR")  # written differently enough that the language's general form won't do
+USUAL_TAGS = {"no": "nob", "zh": "cmn"}  # opus-mt's data is under these, not under nor and zho
+
+_tags: "WeakKeyDictionary[Tokenizer, list[str]]" = WeakKeyDictionary()
+
+
+class Direction(NamedTuple):
+    source: str | None  # as far as it is known
+    prefix: str  # goes before each sentence
+    defaults: dict[str, Any]  # for decoding
+
+
+def known_pairs(model: Loaded) -> dict[tuple[str, str], dict[str, Any]]:
+    matches = (
+        (re.fullmatch(r"translation_(\w+)_to_(\w+)", task), value) for task, value in model.task_settings.items()
+    )
+    return {(match[1], match[2]): settings for match, settings in matches if match}
+
+
+def marian_languages(model: Loaded) -> tuple[str, str]:
+    """What a Marian tokenizer says that it reads and writes: a language, a group of them, or nothing."""
+    settings = model.checkpoint.settings("tokenizer_config.json")
+    return str(settings.get("source_lang") or ""), str(settings.get("target_lang") or "")
+
+
+def target_tags(model: Loaded) -> list[str]:
+    """Of a Marian model that writes several languages: "ara" for the token >>ara<<."""
+    if model.tokenizer not in _tags:
+        tokens = model.tokenizer.backend.get_vocab()
+        _tags[model.tokenizer] = sorted(token[2:-2] for token in tokens if re.fullmatch(r">>\w+<<", token))
+    return _tags[model.tokenizer]
+
+
+def direction(model: Loaded, source: str | None, target: str | None) -> Direction:
+    source = None if source is None else languages.code(source)
+    wanted = None if target is None else languages.variety(target)
+    if not model.has_source:
+        return _request(source, wanted)
+    if not (pairs := known_pairs(model)):
+        return _marian_direction(model, source, wanted)
+    fitting = [
+        pair for pair in pairs if (not source or _is(pair[0], source)) and (not wanted or _writes(pair[1], wanted))
+    ]
+    if len(fitting) != 1:
+        raise InputError(f"{model.name} translates {', '.join(map(' to '.join, pairs))}; set source and target to one")
+    return Direction(_language(fitting[0][0]), str(pairs[fitting[0]].get("prefix", "")), pairs[fitting[0]])
+
+
+def _request(source: str | None, wanted: Variety | None) -> Direction:
+    if wanted is None:
+        raise InputError("Say which language to translate into, with target")
+    details = [SCRIPTS.get(wanted.script or "", wanted.script), wanted.region and f"as written in {wanted.region}"]
+    into = languages.name(wanted.language) + f" ({', '.join(filter(None, details))})" * any(details)
+    origin = f" from {languages.name(source)}" if source else ""
+    request = f"Translate this{origin} into {into}. Reply with only the translation.\n\n"
+    return Direction(source, request, {"max_new_tokens": CHAT_REPLY_TOKENS})
+
+
+def _marian_direction(model: Loaded, source: str | None, wanted: Variety | None) -> Direction:
+    (reads, writes), tags = marian_languages(model), target_tags(model)
+    refusal = InputError(f"{model.name} translates {reads} to {writes}, not {source or reads} to {wanted or writes}")
+    only_source = language if len(language := _language(reads) or "") == 2 else None  # not a group, such as zlw
+    if source and only_source and source != only_source:
+        raise refusal
+    source, written = source or only_source, wanted or _parsed(writes)
+    if written and (fitting := [tag for tag in tags if _writes(tag, written)]):
+        return Direction(source, f">>{max(fitting, key=lambda tag: _fit(tag, written))}<< ", {})
+    if (wanted is None and len(tags) <= 1) or (written and len(written.language) == 2 and _writes(writes, written)):
+        return Direction(source, "", {})
+    if tags:
+        raise InputError(f"Set target to one that {model.name} writes: {', '.join(tags)}")
+    if not writes:
+        raise InputError(
+            f"{model.name} doesn't say which language it writes, and can't be told to write {wanted}; "
+            "leave target out, or name another model"
+        )
+    if wanted and not _writes(writes, wanted):
+        raise refusal
+    return Direction(source, "", {})
+
+
+def _writes(tag: str, wanted: Variety) -> bool:
+    """Whether text in the language with this tag is what was asked for."""
+    offered = _parsed(tag)
+    if offered is None or offered[:2] != wanted[:2]:
+        return False
+    if offered.region is None:
+        return (wanted.language, wanted.region) != OWN_STANDARD
+    return wanted.region in (None, offered.region) or wanted.script is not None
+
+
+def _fit(tag: str, wanted: Variety) -> tuple[bool, ...]:
+    """A vocabulary may hold several tags for one language, some of them hardly trained: mol beside ron."""
+    from langcodes import Language
+
+    first, *rest = tag.split("_")
+    usual = USUAL_TAGS.get(wanted.language) or Language.get(wanted.language).to_alpha3()
+    has_script = any(len(part) == 4 for part in rest)
+    return languages.variety(tag).region == wanted.region, first in (wanted.language, usual), has_script
+
+
+def _is(tag: str, language: str) -> bool:
+    return _language(tag) == language
+
+
+def _language(tag: str) -> str | None:
+    return found.language if (found := _parsed(tag)) else None
+
+
+@cache
+def _parsed(tag: str) -> Variety | None:
+    return Variety(tag) if tag in languages.NAMES else languages.parsed(tag)
