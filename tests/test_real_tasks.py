@@ -7,10 +7,17 @@ import transformers as hf
 from PIL import Image, ImageDraw, ImageFont
 from tiny import assert_close
 
+import mirada
 from mirada import InputError
 
 ENGLISH = "The kettle arrived late, but it works very well and I like it."
 FILLER = "The weather stayed mild and the road was quiet. "
+STORY = (
+    "Marta Quarrington left Lisbon on a wet morning in March, with two bags and a letter from the Red Cross. The "
+    "train to Madrid was late, so she spent an hour reading about the history of Portugal in a small book that her "
+    "father had given her. When she finally arrived, nobody was waiting at the station. She walked to the hotel, "
+    "ordered a bowl of soup, and wrote to her brother Daniel in London to say that the journey had been pleasant."
+)
 
 
 def test_real_entities_are_whole_words_found_once_however_late(real):
@@ -18,11 +25,45 @@ def test_real_entities_are_whole_words_found_once_however_late(real):
     for before in (0, 35, 50):  # 10 tokens each: across the border of two windows, and across the edge at 512
         text = FILLER * before + sentence + FILLER * (before and 70 - before)
         found = model.entities(text)
-        person, place = (each[:2] for each in found)
-        # The first name is an unknown token, and amid so much filler the model itself doubts it.
-        assert person == ("Ọlátúndé Quarrington", "PER") or (before and person == ("Quarrington", "PER"))
-        assert place == ("Saint-Malo", "LOC")
+        assert [each[:2] for each in found] == [("Ọlátúndé Quarrington", "PER"), ("Saint-Malo", "LOC")]
         assert all(text[each.start : each.end] == each.text for each in found)
+
+
+def test_real_entities_are_the_same_in_a_sentence_and_in_a_document(real):
+    model = real("dslim/bert-base-NER")
+    for sentence, expected in {
+        "3. Jeremie Collomb-Patton (France)": [("Jeremie Collomb-Patton", "PER"), ("France", "LOC")],
+        "J. K. Rowling left the U.N. for St. Louis.": [("J. K. Rowling", "PER"), ("U.N.", "ORG"), ("St. Louis", "LOC")],
+    }.items():
+        for text in (sentence, FILLER * 45 + sentence):
+            assert [each[:2] for each in model.entities(text)] == expected
+
+
+def test_int8_finds_the_entities_of_float32(real):
+    exact = real("dslim/bert-base-NER")
+    rounded = mirada.load(exact.name, precision="int8")
+    assert [each[:4] for each in rounded.entities(STORY)] == [each[:4] for each in exact.entities(STORY)] != []
+    divergence, agreement = drift(exact, rounded, STORY)
+    assert 0 < divergence < 0.005 and agreement > 0.98
+
+
+def test_int8_predicts_the_tokens_of_float32(real):
+    exact = real("openai-community/gpt2")
+    divergence, agreement = drift(exact, mirada.load(exact.name, precision="int8"), STORY)
+    assert 0 < divergence < 0.01 and agreement > 0.9
+
+
+def drift(exact, rounded, text):
+    """The mean KL divergence in nats, and how often the best output is the same."""
+    p, q = (torch.from_numpy(each.logits(each.tokenizer.encode(text))).log_softmax(-1) for each in (exact, rounded))
+    return (p.exp() * (p - q)).sum(-1).mean().item(), (p.argmax(-1) == q.argmax(-1)).float().mean().item()
+
+
+def test_a_real_squad_2_model_may_give_no_answer(real):
+    model, fact = real("deepset/tinyroberta-squad2"), "The bridge was built by Marta Quarrington in 1921. "
+    assert model.answer("Who built the bridge?", [FILLER, FILLER * 45]) == [[], []]
+    assert model.answer("Who painted the church?", fact) == []
+    assert model.answer("Who built the bridge?", FILLER * 45 + fact)[0].text == "Marta Quarrington"
 
 
 def test_a_real_answer_is_found_past_token_512(real):

@@ -13,7 +13,7 @@ from mirada.ops.cpu import select
 from mirada.tasks import generate, rewrite
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.prompts import checked_top
-from mirada.tasks.reading import TEXTS_AT_ONCE, softmax, token_logits
+from mirada.tasks.reading import TEXTS_AT_ONCE, TokenLogits, softmax, token_logits
 from mirada.tasks.results import Answer, Generation
 from mirada.tasks.words import Word, words_of
 
@@ -46,19 +46,27 @@ def answer(model: Loaded, pairs: list[tuple[Any, Any]], top: int, options: Mappi
     return found
 
 
-def _best_spans(context: str, words: list[Word], logits: np.ndarray, top: int) -> list[Answer]:
-    """A span's score is P(start) × P(end), over the whole text. Spans are widened to whole words."""
+def _best_spans(context: str, words: list[Word], logits: TokenLogits, top: int) -> list[Answer]:
+    """A span's score is P(start) × P(end), over the whole text. Spans are widened to whole words.
+
+    A model says that a window has no answer by pointing at its first token (Devlin et al. 2019). There is none in the
+    text if every window prefers that to the best span.
+    """
     if not words:
         return []
-    word_of = np.full(len(logits), -1)
+    word_of = np.full(len(logits.tokens), -1)
     for number, word in enumerate(words):
         word_of[word.first : word.last + 1] = number
-    starts, ends = np.where(word_of >= 0, softmax(logits.T), -1)
+    null = logits.firsts[logits.firsts.sum(-1).argmin()]
+    starts, ends = np.where(word_of >= 0, softmax(np.vstack([null, logits.tokens]).T)[:, 1:], -1)
     padded = np.pad(ends, (0, LONGEST_ANSWER - 1), constant_values=-1)
     ends_after = np.lib.stride_tricks.sliding_window_view(padded, LONGEST_ANSWER)
     table = starts[:, None] * ends_after  # [first token, length], the only array of that size in a long text
     table[starts < 0] = table[ends_after < 0] = -np.inf
     scores = table.ravel()
+    first, length = divmod(int(scores.argmax()), LONGEST_ANSWER)
+    if null.sum() > logits.tokens[first, 0] + logits.tokens[first + length, 1]:
+        return []
     spans: dict[tuple[int, int], float] = {}
     for place in select.best(scores, min(len(scores), 10 + 8 * top)).tolist():
         first, length = divmod(place, LONGEST_ANSWER)

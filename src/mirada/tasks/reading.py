@@ -27,6 +27,11 @@ class Window(NamedTuple):
     weight: int  # tokens of text in it
 
 
+class TokenLogits(NamedTuple):
+    tokens: np.ndarray  # [token of the text, label]
+    firsts: np.ndarray  # [window, label], of each window's first token, such as [CLS]
+
+
 def reading(model: Loaded, ids: Any, types: Any = None, wanted: Any = None) -> Reading:
     ids = model.checked_ids(ids)
     if not len(ids):
@@ -90,26 +95,34 @@ def sequence_logits(model: Loaded, head: nn.Head, groups: list[list[Window]]) ->
 
 def token_logits(
     model: Loaded, head: nn.Head, texts: list[tuple[list[int] | None, list[int]]], limit: int
-) -> list[np.ndarray]:
-    """[token, label] for each text, which may come after a question.
+) -> list[TokenLogits]:
+    """For each text, which may come after a question.
 
     Windows overlap by half, and each token's scores come from the window in which it is nearest the middle.
     """
-    tokenizer = model.tokenizer
+    tokenizer, owners = model.tokenizer, []
 
     def readings() -> Iterator[Reading]:
-        for question, ids in texts:
+        for number, (question, ids) in enumerate(texts):
             room = limit - tokenizer.overhead(pair=question is not None) - len(question or [])
             for start, first, last in overlapping(len(ids), room):
                 part = ids[start : start + room]
                 wrapped = tokenizer.wrap(part) if question is None else tokenizer.wrap(question, part)
                 offset = (wrapped.first_start if question is None else wrapped.second_start) - start
-                yield reading(model, wrapped.ids, wrapped.types, np.arange(first + offset, last + offset))
+                owners.append(number)
+                yield reading(model, wrapped.ids, wrapped.types, np.append(0, np.arange(first + offset, last + offset)))
 
     scores = list(model.engine.read(readings(), head))
-    if not scores:
-        return [np.zeros((0, 2), np.float32) for _ in texts]
-    return np.split(np.concatenate(scores), np.cumsum([len(ids) for _, ids in texts[:-1]], dtype=np.int64))
+    windows: list[list[np.ndarray]] = [[] for _ in texts]
+    for number, rows in zip(owners, scores, strict=True):
+        windows[number].append(rows)
+    nothing = TokenLogits(np.zeros((0, 2), np.float32), np.zeros((0, 2), np.float32))
+    return [
+        TokenLogits(np.concatenate([rows[1:] for rows in each]), np.stack([rows[0] for rows in each]))
+        if each
+        else nothing
+        for each in windows
+    ]
 
 
 def overlapping(length: int, room: int) -> Iterator[tuple[int, int, int]]:
