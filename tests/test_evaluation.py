@@ -187,6 +187,11 @@ def test_correlation_and_bleu(write):
     assert scores["bleu"] == pytest.approx(100 * math.exp(1 - 5 / 4))  # only the brevity penalty
 
 
+def test_rouge_counts_wide_characters_and_keeps_marks_in_their_words():
+    assert metrics.rouge(["北京下雨"], ["北京下雪。"])["rouge1"] == 75
+    assert metrics.rouge(["किताब"], ["कुतुब"])["rouge1"] == 0
+
+
 def test_perplexity_weighs_rows_by_their_tokens(llama, write):
     scores = evaluate(llama, "perplexity", write("a.csv", "text\nab\ncdefgh\n"))
     assert scores["perplexity"] == pytest.approx(llama.perplexity("ab") ** 0.25 * llama.perplexity("cdefgh") ** 0.75)

@@ -20,6 +20,7 @@ from mirada.tables import Row, write_table
 OPTION_TASKS = {
     "labels": ("classify",),
     "hypothesis": ("classify",),
+    "multi_label": ("classify",),
     "truncate": ("classify", "similarity", "summarize"),
     "source": ("translate",),
     "target": ("translate",),
@@ -40,6 +41,7 @@ class DataFlags:
     encoding: Annotated[str | None, flag(help="The data's encoding.  [default: utf-8]")] = None
     sheet: Annotated[str | None, flag(help="The sheet of a workbook.")] = None
     no_header: Annotated[bool, flag("--no-header", help="The table's first row is data.")] = False
+    tag_names: Annotated[str | None, flag(help="The names of numbered tags, from 0, as in O,B-PER,I-PER.")] = None
 
     def layout(self) -> dict[str, Any]:
         settings = dict(vars(self))
@@ -50,6 +52,7 @@ class DataFlags:
 class TaskFlags:
     labels: Annotated[str | None, flag(help="Your own labels, with commas between (zero-shot).")] = None
     hypothesis: Annotated[str | None, flag(help='The claim tested for each label, as in "It is about {}."')] = None
+    multi_label: Annotated[bool, flag("--multi-label", help="Score each label by itself.")] = False
     truncate: Truncate = False
     source: Annotated[str | None, flag("--source", "--from", help="The language to translate from.")] = None
     target: Annotated[str | None, flag("--target", "--to", help="The language to translate into.")] = None
@@ -129,7 +132,7 @@ def _flat(scores: dict[str, Any]) -> dict[str, Any]:
 
 def _readable(name: str, value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:.{4 if name.endswith('loss') else 2}f}"
+        return f"{value:.{4 if name.endswith(('loss', 'rmse', 'mae')) else 2}f}"
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 

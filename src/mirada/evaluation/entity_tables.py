@@ -1,26 +1,28 @@
-"""Entities in a table, as `mirada entities` writes them and a person then corrects them."""
+"""Entities in a table, as `mirada entities` writes them and a person then corrects them, or as words and tags."""
 
 import itertools
 import json
 import re
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mirada.errors import InputError
-from mirada.evaluation.conll import read_conll
+from mirada.evaluation.cells import as_list
+from mirada.evaluation.conll import TAG, read_conll, spans_of
 from mirada.evaluation.examples import Example, Layout, Sentence, Span
 from mirada.evaluation.labelled_tables import TEXT, first_cells, note_namesake, opened
 from mirada.tables import Column
-from mirada.tables.cells import as_input
+from mirada.tables.cells import as_input, as_text, places_in_cell
 from mirada.tables.columns import find_name
 from mirada.tables.formats import input_format
 
 LISTED, PLACED = "entities", "entity_spans"
-USUAL = (LISTED, "entidades", "entitats", PLACED)
+WORDS, TAGS = ("tokens", "words"), ("ner_tags", "ner", "tags", "labels")
+USUAL = (LISTED, "entidades", "entitats", PLACED, *TAGS)
 ITEM = re.compile(r"(.+?)\(([^()\s;]+)\) *(?:[;\n]\s*|$)", re.DOTALL)
 MOST_ENTITIES = 10_000  # in one row
 
@@ -30,35 +32,98 @@ def read_entities(path: Path, layout: Layout) -> Iterator[Example]:
     if format == "tsv":  # CoNLL goes by that name too
         named = [layout.label_column] if layout.label_column and not layout.label_column.isdecimal() else USUAL
         header = list(map(as_input, first_cells(path, layout)))
-        format = "tsv" if any(find_name(name, header[1:]) for name in named) else "text"
+        found = [name for name in named if find_name(name, header[1:])]
+        # CoNLL may have such a header too, over one word to a line.
+        format = "tsv" if set(found) - set(TAGS) or (found and _has_lists(path, layout)) else "text"
+    if format == "text" and layout.tag_names:
+        raise InputError(f"--tag-names is for a table with lists of tags, and {path} is read as CoNLL")
     return read_conll(path, layout) if format == "text" else _rows(path, layout)
+
+
+def _has_lists(path: Path, layout: Layout) -> bool:
+    with opened(path, layout, [], header=True) as table:
+        cells = (as_input(cell) for row in itertools.islice(table, 20) for cell in row.cells.values())
+        return any(len(_tags_in(cell) or ()) > 1 for cell in cells)
 
 
 def _rows(path: Path, layout: Layout) -> Iterator[Example]:
     first, second = (None, None) if layout.header else ("1", "2")
-    wanted = [Column("text", layout.column or first, TEXT)]
+    wanted = [Column("text", layout.column or first, TEXT + WORDS)]
     wanted.append(Column("entities", layout.label_column or second, USUAL, "--label-column"))
     with opened(path, layout, wanted, layout.header) as table:
-        column = table.input_columns[1]
+        column, names = table.input_columns[1], _tag_names(layout.tag_names)
+        beside = (find_name(name, table.columns) for name in WORDS if not layout.column)  # a column of text, if any
+        words_column = next(filter(None, beside), table.input_columns[0])
         note_namesake(path, layout, table)
         for row in table:
             place, (text, cell) = f"{path}, line {row.line}", row.inputs
             try:
                 if row.problem:
                     raise InputError(row.problem)
-                earlier = as_input(row.cells.get(column.replace(LISTED, PLACED)))
-                found = _placed(text, cell) if re.match(r"\[\s*[{\]]", cell) else _listed(text, cell, earlier)
+                given = as_input(row.cells.get(words_column))
+                if (tags := _tags_in(cell)) or (
+                    tags is not None and find_name(column, TAGS) and as_list(given) is not None
+                ):
+                    words, spans = _tagged(given, tags, names)
+                else:
+                    earlier = as_input(row.cells.get(column.replace(LISTED, PLACED)))
+                    placed = partial(_placed, text, as_text(row.cells.get(table.input_columns[0])))
+                    found = (
+                        placed(cell) if re.match(r"\[\s*[{\]]", cell) else _listed(text, cell, partial(placed, earlier))
+                    )
+                    words, spans = _in_words(text, found)
             except InputError as error:
                 raise InputError(f"{place}: {error}") from None
-            if text:
-                yield Example(place, *_in_words(text, found))
+            if words:
+                yield Example(place, words, spans)
 
 
-def _placed(text: str, cell: str) -> list[Span]:
-    """From JSON, which counts characters."""
+def _tags_in(cell: str) -> list[str] | None:
+    """None if the cell lists entities instead."""
+    tags = as_list(cell)
+    if tags is None and all(TAG.fullmatch(tag) or tag.isdecimal() for tag in cell.split()):
+        tags = cell.split()
+    return tags
+
+
+def _tagged(cell: str, tags: list[str], names: dict[str, str]) -> tuple[list[str], list[Span]]:
+    if (words := as_list(cell)) is None:
+        words = cell.split()
+    if len(words) != len(tags):
+        raise InputError(f"it has {len(words):,} words, but {len(tags):,} tags")
+    tags = [names.get(tag, tag) for tag in tags]
+    for tag in tags:
+        # A model's own order is no guide: those that were trained on CoNLL-2003 number its tags in different ways.
+        if tag.isdecimal():
+            raise InputError(f"the tag {tag[:20]} has no name; list them from 0, as in --tag-names O,B-PER,I-PER")
+        if not TAG.fullmatch(tag):
+            raise InputError(f"{tag[:40]!r} is not a tag such as O, B-PER or I-PER")
+    return words if any(words) else [], spans_of(tags)
+
+
+def _tag_names(given: Any) -> dict[str, str]:
+    names = given.split(",") if isinstance(given, str) else given or []
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"--tag-names must list the tags in the order of their numbers, not {given!r:.60}")
+    return {str(number): name.strip() for number, name in enumerate(names)}
+
+
+def _placed(text: str, uncleaned: str, cell: str) -> list[Span]:
+    """From JSON, which counts the characters of the text as the file has it."""
+    places = places_in_cell(uncleaned)
+
+    def span(item: Any) -> Span:
+        start, end = item["start"], item["end"]
+        if type(start) is type(end) is int and 0 <= start < end <= len(uncleaned):
+            moved = bisect_left(places, start), min(bisect_left(places, end), len(text))
+            # Mirada 0.2 counted in the cleaned text, which the entity's own text gives away.
+            if as_input(item.get("text")) != text[start:end] or text[slice(*moved)] == text[start:end]:
+                start, end = moved
+        return Span(start, end, item["label"])
+
     try:
         items: list[Any] = json.loads(cell)
-        spans = sorted(Span(item["start"], item["end"], item["label"]) for item in items)
+        spans = sorted(map(span, items))
     except (ValueError, TypeError, KeyError, RecursionError):
         raise InputError('expected a JSON list such as [{"start": 0, "end": 3, "label": "PER"}]') from None
     free = 0
@@ -71,11 +136,11 @@ def _placed(text: str, cell: str) -> list[Span]:
     return spans
 
 
-def _listed(text: str, cell: str, earlier: str) -> list[Span]:
+def _listed(text: str, cell: str, earlier: Callable[[], list[Span]]) -> list[Span]:
     """From "Ada (PER); London (LOC)". A name that occurs twice is where `earlier` has it, or else the next in order."""
     known: dict[str, list[tuple[int, int]]] = {}
     try:
-        for start, end, _ in _placed(text, earlier):
+        for start, end, _ in earlier():
             known.setdefault(text[start:end], []).append((start, end))
     except InputError:
         pass  # the text has been corrected too, or the column is not there

@@ -1,6 +1,7 @@
 """What every labelled file is read into."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,7 +40,7 @@ class Quote(str):
 class Example(NamedTuple):
     place: str  # for messages, as in "dev.tsv, line 7"
     input: Any  # a text, a pair of texts, a picture's path, or a sentence's words
-    gold: Any  # a label, a score, a list of accepted answers, a translation, or a list of spans
+    gold: Any  # a label's cell, a score, a list of accepted answers, a translation, or a list of spans
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.place}: {cause}")
@@ -57,3 +58,4 @@ class Layout:
     encoding: str | None = None
     sheet: str | None = None
     header: bool = True
+    tag_names: str | Sequence[str] | None = None  # of numbered tags, from 0; in one text, with commas between

@@ -17,7 +17,18 @@ from mirada.tables.rows import tell
 TEXT = ("text", "texto", "sentence", "frase", "review", "comment", "comentario", "comentari", "sequence")
 FIRST = ("sentence1", "text1", "premise", "question1", "sentence_a")
 SECOND = ("sentence2", "text2", "hypothesis", "question2", "sentence_b")
-LABEL = ("label", "gold_label", "etiqueta", "class", "clase", "classe", "category", "sentiment", "target")
+LABEL: tuple[str, ...] = (
+    "label",
+    "gold_label",
+    "etiqueta",
+    "class",
+    "clase",
+    "classe",
+    "category",
+    "sentiment",
+    "target",
+)
+LABEL += ("labels", "etiquetas", "etiquetes", "categories", "tags", "score", "rating")
 
 # For each task, the role and the usual names of --column, --second-column and --label-column.
 Role = tuple[str, tuple[str, ...]]
@@ -77,7 +88,7 @@ def read_labelled(task: str, path: Path, layout: Layout) -> Iterator[Example]:
             if not row.problem and task == "classify" and all(is_blank(row.cells.get(name)) for name in columns):
                 empty.append(row.line)
             else:
-                yield _example(path, row, columns, has_gold=roles[2] is not None)
+                yield _example(path, row, columns, roles[2] is not None, task in ("classify", "answer"))
         if empty:
             tell(f"{path}: rows with no text and no label are left out ({len(empty):,}; the first is line {empty[0]}).")
 
@@ -89,12 +100,13 @@ def note_namesake(path: Path, layout: Layout, table: Table) -> None:
         tell(f"{path}: the column {column!r} is read, not {column + '_2'!r}; --label-column chooses.")
 
 
-def _example(path: Path, row: Row, columns: list[str], has_gold: bool) -> Example:
+def _example(path: Path, row: Row, columns: list[str], has_gold: bool, may_be_none: bool) -> Example:
     place = f"{path}, line {row.line}"
     if row.problem:
         raise InputError(f"{place}: {row.problem}")
     if empty := [column for column in columns if is_blank(row.cells.get(column))]:
-        raise InputError(f"{place}: the column {empty[0]!r} is empty")
+        advice = "; write [] if there is no answer or label" * (has_gold and may_be_none and empty[0] == columns[-1])
+        raise InputError(f"{place}: the column {empty[0]!r} is empty{advice}")
     texts = tuple(as_input(row.cells[column]) for column in (columns[:-1] if has_gold else columns))
     return Example(place, texts if len(texts) > 1 else texts[0], row.cells[columns[-1]] if has_gold else None)
 

@@ -1,9 +1,10 @@
-"""Scores from right answers and predictions. All but perplexity are out of 100, as papers give them."""
+"""Scores from right answers and predictions. All but perplexity and errors are out of 100, as papers give them."""
 
 import math
 import re
 import statistics
 import string
+import unicodedata
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -23,6 +24,25 @@ def classification(gold: Sequence[Any], predicted: Sequence[Any]) -> dict[str, f
     return {"accuracy": _percent(right.total(), len(gold)), "macro_f1": statistics.fmean(scores)}
 
 
+def multi_label(gold: Sequence[Iterable[str]], predicted: Sequence[Iterable[str]]) -> dict[str, Any]:
+    """Accuracy is the share of examples whose labels are all right. Macro F1 is as in `classification`."""
+    scores = entity_f1(*([[Span(0, 0, label) for label in each] for each in side] for side in (gold, predicted)))
+    right = sum(set(labels) == set(guesses) for labels, guesses in zip(gold, predicted, strict=True))
+    return {
+        "accuracy": _percent(right, len(gold)),
+        "micro_f1": scores.pop("f1"),
+        "macro_f1": statistics.fmean(scores["f1_by_label"].values() or [0]),
+        **scores,
+    }
+
+
+def regression(gold: Sequence[float], predicted: Sequence[float]) -> dict[str, float]:
+    """The errors are in the scores' own unit. Scores that are all equal have no correlation."""
+    errors = [abs(right - guess) for right, guess in zip(gold, predicted, strict=True)]
+    scores = {"rmse": math.sqrt(statistics.fmean(error**2 for error in errors)), "mae": statistics.fmean(errors)}
+    return scores | (correlation(gold, predicted) if min(len(set(gold)), len(set(predicted))) > 1 else {})
+
+
 def entity_f1(gold: Sequence[Iterable[Span]], predicted: Sequence[Iterable[Span]]) -> dict[str, Any]:
     """As in CoNLL, an entity is right only if its words and its label all are."""
     wanted, found = ({(n, span) for n, spans in enumerate(side) for span in spans} for side in (gold, predicted))
@@ -36,14 +56,19 @@ def entity_f1(gold: Sequence[Iterable[Span]], predicted: Sequence[Iterable[Span]
 
 
 def squad(gold: Sequence[Sequence[str]], predicted: Sequence[str]) -> dict[str, float]:
-    """SQuAD 1.1's definitions. Each question counts its best match among the accepted answers."""
-    exact = overlap = 0.0
+    """SQuAD 2.0's definitions. A question counts its best match among the accepted answers; with none, "" is right."""
+    exact, overlap = [], []
     for answers, answer in zip(gold, predicted, strict=True):
-        accepted, words = [_answer_words(each) for each in answers], _answer_words(answer)
-        exact += words in accepted
+        accepted, words = list(filter(None, map(_answer_words, answers))) or [[]], _answer_words(answer)
         shared = ((Counter(each) & Counter(words)).total() for each in accepted)
-        overlap += max(_percent(2 * n, len(each) + len(words)) for n, each in zip(shared, accepted, strict=True))
-    return {"exact_match": _percent(exact, len(gold)), "f1": overlap / len(gold)}
+        f1 = max(_percent(2 * n, len(each) + len(words)) for n, each in zip(shared, accepted, strict=True))
+        exact.append(100 * (words in accepted))
+        overlap.append(max(f1, exact[-1]))
+    scores = {"exact_match": statistics.fmean(exact), "f1": statistics.fmean(overlap)}
+    if any(gold) and not all(gold):
+        for name, wanted in (("has_answer_f1", True), ("no_answer_f1", False)):
+            scores[name] = statistics.fmean(f1 for f1, each in zip(overlap, gold, strict=True) if bool(each) == wanted)
+    return scores
 
 
 def correlation(gold: Sequence[float], predicted: Sequence[float]) -> dict[str, float]:
@@ -72,7 +97,7 @@ def rouge(gold: Sequence[str], predicted: Sequence[str]) -> dict[str, float]:
     """The mean F1 of shared words, word pairs and the longest common subsequence (Lin 2004), in any alphabet."""
     totals = dict.fromkeys(("rouge1", "rouge2", "rougeL"), 0.0)
     for texts in zip(gold, predicted, strict=True):
-        wanted, found = (re.findall(r"\w+", text.lower()) for text in texts)
+        wanted, found = map(_summary_words, texts)
         for name, grams in (("rouge1", list), ("rouge2", pairwise)):
             theirs, ours = Counter(grams(wanted)), Counter(grams(found))
             totals[name] += _percent(2 * (theirs & ours).total(), theirs.total() + ours.total())
@@ -104,6 +129,17 @@ def _longest_common(first: list[str], second: list[str]) -> int:
             row.append(above[at] + 1 if word == other else max(above[at + 1], row[at]))
         above = row
     return above[-1]
+
+
+def _summary_words(text: str) -> list[str]:
+    """Marks belong to their letters. Wide characters are written without spaces, so each is a word."""
+
+    def spaced(character: str) -> str:
+        if unicodedata.category(character)[0] not in "LMN" and character != "_":
+            return " "
+        return f" {character} " if unicodedata.east_asian_width(character) == "W" else character
+
+    return "".join(map(spaced, text.lower())).split()
 
 
 def _answer_words(text: str) -> list[str]:

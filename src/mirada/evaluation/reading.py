@@ -1,7 +1,6 @@
 """Each task's labelled data, checked and read into examples."""
 
 import itertools
-import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from mirada.errors import InputError
 from mirada.evaluation.entity_tables import read_entities
 from mirada.evaluation.examples import Example, Layout
 from mirada.evaluation.labelled_tables import read_labelled
+from mirada.evaluation.labels import gold_score
 from mirada.evaluation.masks import read_masks
 from mirada.evaluation.squad import answers_in, read_squad, squad_document
 from mirada.storage import as_path
@@ -31,6 +31,8 @@ def read_examples(
         raise InputError(f"limit must be a whole number, 1 or more, not {limit!r}")
     if layout.reference is not None and task not in ("translate", "summarize"):
         raise InputError(f"--reference is for translate and summarize, not {task}")
+    if layout.tag_names is not None and task != "entities":
+        raise InputError(f"--tag-names is for entities, not {task}")
     if not path.exists():
         raise InputError(f"Can't read {path}: there is no such file or folder")
     if path.is_dir() and task not in ("classify", "segment"):
@@ -68,15 +70,7 @@ def _pictures(folder: Path) -> Iterator[Example]:
 
 
 def _scored_pairs(path: Path, layout: Layout) -> Iterator[Example]:
-    for example in read_labelled("similarity", path, layout):
-        text = as_input(example.gold)
-        try:
-            number = float(text.replace(",", ".").replace("−", "-"))
-        except ValueError:
-            number = math.nan
-        if not math.isfinite(number):
-            raise example.error(f"the score {text[:40]!r} is not a number")
-        yield example._replace(gold=number)
+    return (each._replace(gold=gold_score(each)) for each in read_labelled("similarity", path, layout))
 
 
 def _questions(path: Path, layout: Layout) -> Iterator[Example]:
@@ -85,8 +79,8 @@ def _questions(path: Path, layout: Layout) -> Iterator[Example]:
         yield from read_squad(path, document)
         return
     for example in read_labelled("answer", path, layout):
-        if not (answers := answers_in(example.gold)):
-            raise example.error("the question has no answer")
+        if (answers := answers_in(example.gold)) is None:
+            raise example.error('expected an answer, a list of them or {"text": [...]}; [] means that there is none')
         yield Example(example.place, example.input[::-1], answers)
 
 

@@ -9,12 +9,13 @@ from statistics import mode
 from typing import TYPE_CHECKING, Any
 
 from mirada import catalogue
-from mirada.errors import InputError
+from mirada.errors import InputError, MiradaError
 from mirada.evaluation import metrics
 from mirada.evaluation.examples import Example, Layout, Span, as_written
-from mirada.evaluation.labels import gold_classes, gold_entities
+from mirada.evaluation.labels import MULTI_LABEL, REGRESSION, check_numbering, gold_entities, gold_labels, gold_score
 from mirada.evaluation.reading import read_examples
 from mirada.inputs import languages
+from mirada.tasks.failures import results_or_errors
 
 if TYPE_CHECKING:
     from mirada.model import Model
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 Progress = Callable[[int], None]
 BATCH = 128  # large enough to keep the kernels busy, and small enough for a progress bar to move
 LANGUAGE_SAMPLE = 50
+THRESHOLD = 0.5  # of a label that is scored by itself
 
 
 def evaluate(
@@ -51,7 +53,8 @@ def score(
     """`rename` maps the file's labels to the model's. `progress` is told how many examples each batch finished."""
     if rename and task not in ("classify", "entities"):
         raise InputError(f"There are no labels to rename in {task}")
-    scores = SCORERS[task](_Run(model, examples, rename or {}, progress or (lambda _: None), options))
+    run = _Run(model, examples, rename or {}, progress or (lambda _: None), options)
+    scores = SCORERS[task](run) | ({"failed": run.failed} if run.failed else {})
     return {"task": task, "model": model.info()["name"], "examples": len(examples), **scores}
 
 
@@ -72,6 +75,7 @@ class _Run:
     rename: Mapping[str, str]
     progress: Progress
     options: dict[str, Any]
+    failed: int = 0
 
     @property
     def gold(self) -> list[Any]:
@@ -84,6 +88,12 @@ class _Run:
             results += _blaming_the_example(call, batch)
             self.progress(len(batch))
         return results
+
+    def texts(self, call: Callable[[list[Any]], Any], text: Callable[[Any], str] = lambda each: each.text) -> list[str]:
+        """What the model writes. An input that it fails on is counted, and scored as an empty text."""
+        found = self.predict(lambda inputs: results_or_errors(call, inputs))
+        self.failed = sum(isinstance(each, MiradaError) for each in found)
+        return ["" if isinstance(each, MiradaError) else text(each) for each in found]
 
     def labels(self, call: Callable[[list[Any]], Any]) -> list[str]:
         """One example goes first: it makes a default model load, and one without the right head say so."""
@@ -103,14 +113,38 @@ def _blaming_the_example(call: Callable[[list[Any]], Any], batch: Sequence[Examp
 
 
 def _classify(run: _Run) -> dict[str, Any]:
-    def best(inputs: list[Any]) -> list[str]:
-        return [ranked[0].label for ranked in run.model.classify(inputs, **run.options)]
+    """As the model was trained: for a score, for any number of labels, or for one."""
+    options = dict(run.options)
 
-    own, asked = run.labels(best), run.options.get("labels")
+    def ranked(inputs: list[Any]) -> list[Any]:
+        if not all(found := run.model.classify(inputs, **options)):
+            raise InputError("the text is empty")
+        return found
+
+    own, asked = run.labels(ranked), options.get("labels")
+    problem = None if asked else run.model.info().get("problem_type")
     labels = [name.strip() for name in asked.split(",")] if isinstance(asked, str) else list(asked or own)
-    if len(labels) < 2:
+    several = options.get("multi_label", problem == MULTI_LABEL)
+    if problem == REGRESSION and len(labels) == 1:
+        gold_scores = list(map(gold_score, run.examples))
+        return metrics.regression(gold_scores, [only.score for (only,) in run.predict(ranked)])
+    if len(labels) < 2 and not several:
         raise InputError("With one label there is nothing to get wrong; for a model that gives a score, try similarity")
-    return metrics.classification(gold_classes(run.examples, labels, run.rename), run.predict(best))
+    gold = gold_labels(run.examples, labels, run.rename, separated=bool(several))
+    if not several and all(len(each) == 1 for each in gold):
+        right, best = [only for (only,) in gold], run.predict(lambda inputs: [r[0].label for r in ranked(inputs)])
+        if not run.rename:
+            check_numbering(run.examples, right, best)
+        return metrics.classification(right, best)
+    if asked:
+        several = options.setdefault("multi_label", True)
+
+    def chosen(inputs: list[Any]) -> list[list[str]]:
+        return [
+            [label for label, score in r if score >= THRESHOLD] if several else [r[0].label] for r in ranked(inputs)
+        ]
+
+    return metrics.multi_label(gold, run.predict(chosen))
 
 
 def _entities(run: _Run) -> dict[str, Any]:
@@ -128,8 +162,10 @@ def _word_spans(words: list[str], entities: list[Any]) -> list[Span]:
 
 
 def _answer(run: _Run) -> dict[str, Any]:
-    found = run.predict(lambda pairs: run.model.answer(*_sides(pairs), **run.options))
-    return metrics.squad(run.gold, [answers[0].text if answers else "" for answers in found])
+    def answers(pairs: list[tuple[str, str]]) -> Any:
+        return run.model.answer(*_sides(pairs), **run.options)
+
+    return metrics.squad(run.gold, run.texts(answers, lambda found: found[0].text if found else ""))
 
 
 def _similarity(run: _Run) -> dict[str, Any]:
@@ -137,12 +173,12 @@ def _similarity(run: _Run) -> dict[str, Any]:
 
 
 def _translate(run: _Run) -> dict[str, Any]:
-    found, target = run.predict(lambda texts: run.model.translate(texts, **run.options)), run.options.get("target")
-    return metrics.translation(run.gold, [each.text for each in found], target and languages.code(target))
+    found, target = run.texts(lambda texts: run.model.translate(texts, **run.options)), run.options.get("target")
+    return metrics.translation(run.gold, found, target and languages.code(target))
 
 
 def _summarize(run: _Run) -> dict[str, Any]:
-    return metrics.rouge(run.gold, [each.text for each in run.predict(lambda x: run.model.summarize(x, **run.options))])
+    return metrics.rouge(run.gold, run.texts(lambda texts: run.model.summarize(texts, **run.options)))
 
 
 def _segment(run: _Run) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from typing import Any
 from mirada.errors import InputError, first_line
 from mirada.evaluation.examples import Example, Quote
 from mirada.tables.cells import as_input
-from mirada.tables.rows import tell
 from mirada.tables.source import open_source
 
 DEEPEST_ANSWER = 8  # lists and objects around it
@@ -33,37 +32,33 @@ def squad_document(path: Path, encoding: str | None) -> dict[str, Any] | None:
 
 def read_squad(path: Path, document: dict[str, Any]) -> Iterator[Example]:
     """The file is often one line, so a place in it is given by its keys."""
-    unanswerable = 0
     for in_article, article in _items(document, "data", f"{path}, "):
         for in_paragraph, paragraph in _items(article, "paragraphs", f"{in_article}."):
             context = _text(paragraph, "context", in_paragraph)
             for place, asked in _items(paragraph, "qas", f"{in_paragraph}."):
                 question = _text(asked, "question", place)
                 answers = [_quote(_text(each, "text", at), each) for at, each in _items(asked, "answers", f"{place}.")]
-                if answers:
-                    yield Example(place, (question, context), answers)
-                elif asked.get("is_impossible"):
-                    unanswerable += 1
-                else:
+                if not answers and not asked.get("is_impossible"):
                     raise InputError(f"{place}: the question has no answers, and isn't marked is_impossible")
-    if unanswerable:
-        tell(f"{path}: questions with no answer are left out ({unanswerable:,}).")
+                yield Example(place, (question, context), answers)
 
 
-def answers_in(cell: Any, depth: int = 0) -> list[str]:
-    """A table's cell holds one answer, a list of them, or {"text": [...]} as the Hub's datasets do."""
+def answers_in(cell: Any, depth: int = 0) -> list[str] | None:
+    """A table's cell holds one answer, a list of them, or {"text": [...]} as the Hub's datasets do. Else it is None."""
     if depth > DEEPEST_ANSWER:
-        return []
+        return None
     if isinstance(cell, str) and cell.lstrip().startswith(('["', '[{"', '{"', "[]")):
         try:
             cell = json.loads(cell)
         except (ValueError, RecursionError):
             return [as_input(cell)]
     if isinstance(cell, dict):
-        return [_quote(text, cell, number) for number, text in enumerate(answers_in(cell.get("text"), depth + 1))]
+        texts = answers_in(cell.get("text"), depth + 1)
+        return texts and [_quote(text, cell, number) for number, text in enumerate(texts)]
     if isinstance(cell, list):
-        return [answer for each in cell for answer in answers_in(each, depth + 1)]
-    return [text] if (text := as_input(cell)) else []
+        found = [answers_in(each, depth + 1) for each in cell]
+        return [answer for each in found for answer in each or ()] or (None if None in found else [])
+    return None if cell is None else [text] if (text := as_input(cell)) else []
 
 
 def _quote(text: str, answer: dict[str, Any], number: int = 0) -> Quote:
