@@ -142,16 +142,16 @@ def test_a_diverging_run_saves_no_model(tmp_path, text):
 
 
 def test_a_full_disk_stops_the_run_and_leaves_a_good_checkpoint(tmp_path, text, monkeypatch):
-    save, calls = snapshots.save_file, iter(range(100))
+    save, calls = snapshots.write_safetensors, iter(range(100))
 
-    def filling(tensors, file):
+    def filling(file, tensors):
         if next(calls) == 2:
             file.write_bytes(b"half")
             raise OSError(errno.ENOSPC, "No space left on device")
-        save(tensors, file)
+        save(file, tensors)
 
     with monkeypatch.context() as patch:
-        patch.setattr(snapshots, "save_file", filling)
+        patch.setattr(snapshots, "write_safetensors", filling)
         with pytest.raises(mirada.ResourceError, match=r"No space left on device\. The checkpoint of step 4 is intact"):
             mirada.train("lm", text, tmp_path / "out", **LM, steps=10, save_every=2)
     mirada.train("lm", text, tmp_path / "out", resume=True)

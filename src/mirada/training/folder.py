@@ -17,9 +17,8 @@ from filelock import FileLock, Timeout
 
 from mirada.errors import CheckpointError, InputError
 from mirada.storage import as_path, new_file, parse_settings
-from mirada.training.settings import CHANGEABLE, PATHS, Settings, flag
+from mirada.training.settings import CHANGEABLE, FORMAT, PATHS, Settings, flag
 
-FORMAT = 1
 SAMPLED_BLOCKS, BLOCK_BYTES = 256, 2**20  # a file that is longer than these together is fingerprinted from samples
 
 
@@ -52,8 +51,8 @@ class RunFolder:
 
     def record(self) -> dict[str, Any]:
         record = parse_settings(self._record.read_bytes(), str(self._record))
-        if record.get("format") != FORMAT:
-            raise CheckpointError(f"{self._record} has format {record.get('format')}, and this Mirada reads {FORMAT}")
+        if (found := record.get("format")) not in range(1, FORMAT + 1):
+            raise CheckpointError(f"{self._record} has format {found}, and this Mirada reads up to {FORMAT}")
         if not _is_whole(record):
             raise CheckpointError(f"{self._record} is damaged; start again with --overwrite")
         return record
@@ -101,7 +100,7 @@ def resumed_settings(asked: Settings, record: dict[str, Any]) -> Settings:
         if name not in (*PATHS, *CHANGEABLE) and earlier.get(name) != value:
             was = f"with {flag(name)} {earlier[name]}" if name in earlier else f"without {flag(name)}"
             raise InputError(f"The run began {was}, which --resume can't change; to train its model on, use --from")
-    return Settings(earlier | asked.given)
+    return Settings(earlier | asked.given, record["format"])
 
 
 def fingerprint(paths: Iterable[Path]) -> str:

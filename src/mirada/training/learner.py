@@ -93,9 +93,11 @@ class Learner:
     def export(self, folder: Path) -> None:
         """An ordinary Hugging Face folder, with any LoRA merged in. Every process has to call this."""
         adapted = {layer.weight: layer for layer in self.network.modules() if isinstance(layer, Adapted)}
+        units = self._objective.units()
 
         def value(parameter: nn.Parameter) -> Tensor:
-            return (adapted[parameter].merged() if parameter in adapted else whole(parameter)).float().cpu()
+            learnt = (adapted[parameter].merged() if parameter in adapted else whole(parameter)).float().cpu()
+            return learnt * units[parameter][0] + units[parameter][1] if parameter in units else learnt
 
         if self._cluster.first:
             self._checkpoint.save(folder, value, torch.float32, overwrite=True)
@@ -141,12 +143,15 @@ class Learner:
     def _fill(self, kinds: dict[str, Role]) -> None:
         """A block is sharded as soon as it is filled, so no process ever holds the whole of a sharded model."""
         waiting = {parameter: name for name, parameter in self.network.named_parameters()}
+        units = self._objective.units()
         for unit in [*(module for module in self.network.modules() if isinstance(module, Block)), self._loss]:
             for parameter in unit.parameters():
                 if name := waiting.pop(parameter, None):
                     stored = self._checkpoint.stores(parameter)
                     new = partial(kinds[name].drawn, name, parameter.shape, self._settings.seed)
                     value = self._checkpoint.value(parameter) if stored else new()
+                    if stored and parameter in units:
+                        value = (value.float() - units[parameter][1]) / units[parameter][0]
                     parameter.data = torch.empty(value.shape, device=self._cluster.device).copy_(value)
             self._cluster.shard(unit)
         for buffer in self.network.buffers():

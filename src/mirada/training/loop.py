@@ -92,7 +92,7 @@ class Loop:
             scores["valid_loss"] = self._learner.validation_loss(self._pause)
             self._require_finite(scores["valid_loss"])
         best = self._cluster.once(lambda: folder.record()["best"])
-        if objective.metric or objective.is_better(scores, best):
+        if objective.is_scored or objective.is_better(scores, best):
             self._learner.export(folder.candidate)
 
         def give_way(_: int) -> None:

@@ -35,7 +35,8 @@ class Plan:
         self.steps, self.seconds = recipe.steps, recipe.max_seconds
         if recipe.epochs or not (self.steps or self.seconds):
             enough = round((NEW_STEPS if self._new else TUNING_STEPS) / self.epoch_steps)
-            epochs = recipe.epochs or max(objective.least_epochs, min(enough, MOST_EPOCHS))
+            most = math.inf if objective.valid or objective.settings.format == 1 else objective.most_unchecked_epochs
+            epochs = recipe.epochs or max(objective.least_epochs, min(enough, MOST_EPOCHS, most))
             self.steps = math.ceil(epochs * self.epoch_steps)
 
         self._muon = (recipe.optimizer or ("muon" if self._new else "adamw")) == "muon"

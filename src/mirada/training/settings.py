@@ -18,6 +18,8 @@ CELLS, REWRITING = ("rnn", "lstm", "gru"), ("translate", "summarize")
 OTHER_NAMES = {"bahdanau": "additive", "luong": "general"}
 FOR_TRANSFORMERS = ("full", "sparse", "linear")
 FOR_CELLS = ("none", "additive", "dot", "general", "concat", *OTHER_NAMES)
+# Of training.json. A run that began in format 1 goes on with the data and the defaults that it had.
+FORMAT = 2
 TINY = 1e-12  # as a least value: anything above 0
 
 
@@ -44,6 +46,12 @@ class Data:
     ] = None
     context: Annotated[int | None, About("The most tokens that are read at once.", (8, 2**16))] = None
     next_sentence: Annotated[bool | None, About("Learn next-sentence prediction too.", (), ("mlm",))] = None
+    problem_type: Annotated[
+        str | None,
+        About(
+            "What the labels are.  [default: detected]", ("single_label", "multi_label", "regression"), ("classify",)
+        ),
+    ] = None
 
 
 @dataclass
@@ -122,7 +130,8 @@ CHANGEABLE = (*(field.name for field in fields(Hardware)), "learning_rate")
 class Settings:
     """`given` holds only what the user chose, as JSON's types. All else is None, for whoever knows its default."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, options: dict[str, Any], format: int = FORMAT) -> None:
+        self.format = format
         chosen = {name: value for name, value in options.items() if value is not None}
         self.task: str = chosen.get("task", "")
         if self.task not in TASKS:
@@ -151,6 +160,8 @@ class Settings:
             if not isinstance(value, str | os.PathLike):
                 raise InputError(f"{flag(name)} must be a path, not {repr(value)[:60]}")
             value = os.fspath(value) if name == "model" else str(as_path(value))
+        if name == "tag_names" and isinstance(value, tuple):
+            value = list(value)
         if name not in DECLARED:
             if name not in ("task", "data", "model", *LAYOUT):
                 near = difflib.get_close_matches(name, [*DECLARED, *LAYOUT, "model"], 1)

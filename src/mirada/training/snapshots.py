@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
+from mirada.checkpoints.tensors import write_safetensors
 from mirada.errors import CheckpointError, first_line
 from mirada.storage import parse_settings
 from mirada.training.cluster import Cluster, local
@@ -49,9 +49,9 @@ class Snapshots:
         if cluster.rank < shards:
             file = partial / f"shard-{cluster.rank}.safetensors"
             try:
-                save_file({name: local(each).cpu() for name, each in tensors.items()}, file)
+                write_safetensors(file, {name: local(each).cpu() for name, each in tensors.items()})
                 _flush(file)
-            except (SafetensorError, OSError) as error:
+            except OSError as error:
                 shutil.rmtree(partial, ignore_errors=True)
                 raise OSError(first_line(error)) from None
         cluster.gather([0])  # waits for every shard

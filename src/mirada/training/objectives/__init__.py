@@ -2,7 +2,8 @@
 
 from mirada.training.objectives.base import Objective
 from mirada.training.objectives.chat import Chat
-from mirada.training.objectives.labelling import Answer, Classify, Entities, Segment
+from mirada.training.objectives.classify import Classify
+from mirada.training.objectives.labelling import Answer, Entities, Segment
 from mirada.training.objectives.rewriting import Summarize, Translate
 from mirada.training.objectives.text import Denoise, MaskedWords, NextToken
 

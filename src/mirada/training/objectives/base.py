@@ -1,11 +1,12 @@
 """What every objective has: a model to start from, samples, a loss, and a way to compare two models."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from mirada import nn
 from mirada.checkpoints import Checkpoint
 from mirada.errors import InputError
+from mirada.evaluation.labels import SINGLE_LABEL
 from mirada.evaluation.scoring import Progress
 from mirada.ops.unpadded import Sequences, UnpaddedOps
 from mirada.runtime.placement import Placement
@@ -56,9 +58,10 @@ class Objective(ABC):
     family: str  # of a new model
     tunable: tuple[str, ...]  # the families that it can fine-tune
     heads: tuple[str, ...] = ()  # those of an encoder's that it trains
-    metric: ClassVar[str | None] = None  # the score that picks the best model; the loss, if there is none
+    metric: str | None = None  # the score that picks the best model; the loss, if there is none
     context = 512  # of a new model
     label_smoothing, least_epochs, muon_rate = 0.0, 2, 0.02
+    most_unchecked_epochs = math.inf  # by default, with no validation to choose the best weights
     global_tokens = 0  # of sparse attention, unless the user says: those that must see the whole text
     validation_effort = 1  # in forward passes over the validation data
 
@@ -118,6 +121,15 @@ class Objective(ABC):
         """Of the model that is saved in `folder`. `progress` is called now and then, and may raise."""
         return {}
 
+    @property
+    def is_scored(self) -> bool:
+        """Whether `score` runs the saved model."""
+        return self.metric is not None
+
+    def units(self) -> dict[Tensor, tuple[float, Tensor | float]]:
+        """Parameters that are learnt in other units than they are saved in: saved = learnt × scale + shift."""
+        return {}
+
     def is_better(self, scores: dict[str, Any], best: dict[str, Any] | None) -> bool:
         def rank(each: dict[str, Any]) -> tuple[float, float]:
             return each.get(self.metric or "", 0), -each["valid_loss"]
@@ -141,9 +153,13 @@ class Objective(ABC):
         return method(*arguments, ops=ops), ops
 
     def cross_entropy(self, logits: Tensor, samples: Sequence[Sample]) -> Tensor:
-        chosen, labels = self.settings.recipe.label_smoothing, np.concatenate([sample.labels for sample in samples])
-        smoothing = (self.label_smoothing if chosen is None else chosen) * self.network.training
-        return F.cross_entropy(logits.float(), self.tensor(labels), reduction="sum", label_smoothing=smoothing)[None]
+        labels = self.tensor(np.concatenate([sample.labels for sample in samples]))
+        return F.cross_entropy(logits.float(), labels, reduction="sum", label_smoothing=self.smoothing)[None]
+
+    @property
+    def smoothing(self) -> float:
+        chosen = self.settings.recipe.label_smoothing
+        return (self.label_smoothing if chosen is None else chosen) * self.network.training
 
     def tensor(self, array: Any) -> Tensor:
         tensor = torch.as_tensor(array)
@@ -188,13 +204,17 @@ class Objective(ABC):
         return next(self.network.parameters()).device
 
 
-def with_head(config: dict[str, Any], ending: str, labels: Sequence[str] | None = None) -> dict[str, Any]:
+def with_head(
+    config: dict[str, Any], ending: str, labels: Sequence[str] | None = None, problem_type: str | None = None
+) -> dict[str, Any]:
     """The settings for a head; none if the model has that head already, and knows these labels."""
     known = [str(label) for label in (config.get("id2label") or {}).values()]
-    single = config.get("problem_type") in (None, "single_label_classification")
-    if str((config.get("architectures") or [""])[0]).endswith(ending) and single and set(labels or ()) <= set(known):
+    same = (config.get("problem_type") or SINGLE_LABEL) == (problem_type or SINGLE_LABEL)
+    if str((config.get("architectures") or [""])[0]).endswith(ending) and same and set(labels or ()) <= set(known):
         return {}
     settings: dict[str, Any] = {"architectures": [CLASS_NAMES[config["model_type"]] + ending]}
+    if problem_type:
+        settings["problem_type"] = problem_type
     if labels:
         settings["id2label"] = {str(number): label for number, label in enumerate(labels)}
         settings["label2id"] = {label: number for number, label in enumerate(labels)}

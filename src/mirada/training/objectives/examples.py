@@ -75,7 +75,7 @@ class OnExamples(Objective):
         return {"truncate": True} if self.settings.data.truncate else {}
 
     def score(self, folder: Path, placement: Placement, loss: float, progress: Progress) -> dict[str, Any]:
-        if self.metric is None:
+        if not self.is_scored:
             return {}
         model = load(folder, device=str(placement.device), threads=placement.threads)
         scores = evaluation.score(

@@ -1,10 +1,9 @@
-"""A head on an encoder: a label for a whole text or picture, for each word or each pixel, or an answer's two ends."""
+"""A head on an encoder: a label for each word or each pixel, or an answer's two ends."""
 
 import itertools
 import re
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +16,19 @@ from mirada.checkpoints.families.vit import SEGMENTER, SEGMENTER_FORMAT
 from mirada.errors import InputError
 from mirada.evaluation import Example
 from mirada.evaluation.examples import as_written
-from mirada.evaluation.labels import gold_classes
 from mirada.evaluation.masks import IGNORED
 from mirada.inputs.images import DEFAULTS
 from mirada.inputs.tokenizer import Wrapped
-from mirada.tasks import answer, pictures
-from mirada.tasks.reading import overlapping, reading, windowed
+from mirada.tasks import answer, entities, pictures
+from mirada.tasks.reading import overlapping, reading
 from mirada.tasks.segment import stretched
 from mirada.tasks.words import words_of
 from mirada.training.objectives.base import PICTURE_ENCODERS, TEXT_ENCODERS, Sample, Samples, with_head
-from mirada.training.objectives.examples import LANGUAGE_SAMPLE, OnExamples
+from mirada.training.objectives.examples import OnExamples
+from mirada.training.problems import class_names
 from mirada.training.settings import Settings
-from mirada.training.vocabulary import is_dna
 
-MOST_LABELS = 10_000
+USUAL_LENGTHS = 0.99  # the share of samples whose lengths a model gets used to
 PATCHES = 64  # in a new model's picture
 
 
@@ -69,81 +67,45 @@ class Labelling(OnExamples):
         return Sample((), labels, wanted, pixels=pixels, tokens=1 + pixels[0].numel() // self.model.embedding.patch**2)
 
 
-class Classify(Labelling):
-    tunable, heads, metric = (*TEXT_ENCODERS, "bart"), ("sequence",), "accuracy"
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        spellings = (example.gold for example in self.labelled)
-        self._labels = sorted(set(spellings) if self.sees_images else _one_spelling_each(spellings), key=_natural)
-        count, total = len(self._labels), len(self.labelled)
-        if count < 2:
-            raise InputError(f"Every example in {settings.path} has the label {self._labels[0][:40]!r}; it takes two")
-        if count > MOST_LABELS or (count > 50 and count > total / 2):
-            advice = "is --label-column right?"
-            raise InputError(f"{settings.path} has {count:,} labels in {total:,} examples, too many to learn; {advice}")
-
-    def default_model(self) -> str | None:
-        """DNA gets a new model."""
-        sample = itertools.islice(self.texts(), LANGUAGE_SAMPLE)
-        return None if not self.sees_images and all(map(is_dna, sample)) else super().default_model()
-
-    def head_settings(self, config: dict[str, Any]) -> dict[str, Any]:
-        ending = "ForImageClassification" if self.sees_images else "ForSequenceClassification"
-        return with_head(config, ending, self._labels)
-
-    def samples(self, cache: Path) -> tuple[Samples, Samples | None]:
-        examples, labels = self.examples + self.valid_examples, self.model.labels
-        numbers = {label: number for number, label in enumerate(labels)}
-        try:
-            found = gold_classes(examples, labels, {})
-        except InputError as error:
-            cause = str(error).replace("the model has", "the training data has").removesuffix(" (see --rename)")
-            raise InputError(cause) from None
-        self._numbers = {example.gold: numbers[label] for example, label in zip(examples, found, strict=True)}
-        return super().samples(cache)
-
-    def encode(self, example: Example) -> list[Sample]:
-        """Each window of a long text has its label, as the windows' scores are averaged in use."""
-        label, pooling = np.array([self._numbers[example.gold]]), self.model.heads["sequence"].pooling
-        if self.sees_images:
-            return [self.picture_sample(example.input, label, [0] if pooling == "first" else None)]
-        (parts,) = next(windowed(self.model, [example.input], self.limit, bool(self.settings.data.truncate)))
-        return [self.text_sample(each, label, [0 if pooling == "first" else len(each.ids) - 1]) for each, _ in parts]
-
-    def loss(self, samples: Sequence[Sample]) -> Tensor:
-        if samples[0].wanted is not None:
-            return super().loss(samples)
-        head, (hidden, ops) = self.model.heads["sequence"], self.forward(self.network.hidden, samples)
-        pooled = torch.stack([head.pool(rows) for rows in hidden.split([sample.tokens for sample in samples])])
-        return self.cross_entropy(head(pooled, ops=ops), samples)
-
-
 class Entities(Labelling):
     heads, metric = ("tokens",), "f1"
 
     def head_settings(self, config: dict[str, Any]) -> dict[str, Any]:
-        kinds = sorted(_one_spelling_each(span.label for example in self.labelled for span in example.gold))
+        kinds = sorted(class_names(span.label for example in self.labelled for span in example.gold))
         if not kinds:
             raise InputError(f"{self.settings.path} has no entities, only the tag O")
         return with_head(config, "ForTokenClassification", ["O", *(f"{at}-{kind}" for kind in kinds for at in "BI")])
 
     def samples(self, cache: Path) -> tuple[Samples, Samples | None]:
         self._numbers = {label.casefold(): number for number, label in enumerate(self.model.labels)}
-        return super().samples(cache)
+        self._split_words = False
+        train, valid = super().samples(cache)
+        self._record_habits([train.draw(number, 0).tokens for number in range(train.count)])
+        return train, valid
+
+    def _record_habits(self, lengths: list[int]) -> None:
+        """A model handles texts as long as those that it has often seen, here or before."""
+        earlier, window = entities.Habits.of(self.model), int(np.quantile(lengths, USUAL_LENGTHS))
+        self.model.checkpoint.config.values[entities.SETTING] = {
+            "mirada_format": entities.FORMAT,
+            "window": max(window, entities.SHORTEST_WINDOW if self.from_scratch else earlier.window),
+            "split_words": self._split_words or earlier.split_words,
+        }
 
     def encode(self, example: Example) -> list[Sample]:
-        """Words are cut as `entities` will cut them, and each is tagged at its first token."""
+        """Each word, and each part of a compound, is tagged at its first token."""
         tokenizer, (text, starts) = self.model.tokenizer, as_written(example.input)
         pieces = tokenizer.split(text)
         spans = {at: span for span in example.gold for at in range(span.start, span.end)}
-        tags, previous = np.full(len(pieces.ids), -1), None
+        tags, previous, words = np.full(len(pieces.ids), -1), None, []
         for word in words_of(text, pieces):
             span = spans.get(bisect_right(starts, word.start) - 1)
             tag = f"{'i' if span == previous else 'b'}-{span.label.casefold()}" if span else "o"
             if span and tag not in self._numbers:
                 raise InputError(f"The training data has no entity of the type {span.label[:40]!r}")
             tags[word.first], previous = self._numbers[tag], span
+            words.append(entities.Tagged(word, *entities.parse_tag(self.model.labels[self._numbers[tag]])))
+        self._split_words |= entities.spans(text, words, True) != entities.spans(text, words, False)
         samples, room = [], self.limit - tokenizer.overhead(pair=False)
         for start, first, last in overlapping(len(pieces.ids), room):
             if len(tagged := first + np.flatnonzero(tags[first:last] >= 0)):
@@ -159,14 +121,19 @@ class Answer(Labelling):
     def head_settings(self, config: dict[str, Any]) -> dict[str, Any]:
         return with_head(config, "ForQuestionAnswering")
 
+    def read(self, path: Path) -> list[Example]:
+        return [example for example in super().read(path) if example.gold or self.settings.format > 1]
+
     def encode(self, example: Example) -> list[Sample]:
-        """A window that lacks the answer points at its first token, which teaches the model to score it low."""
+        """A window that lacks the answer points at its first token, which is how the model says that there is none."""
         tokenizer, (question, context) = self.model.tokenizer, example.input
         limit = self.settings.data.context or min(self.limit, answer.WINDOW)
         asked, pieces = tokenizer.encode(question, special_tokens=False), tokenizer.split(context)
         self.model.check_length(len(asked), "The question", limit * 2 // 3)
-        begin, end = _place(example.gold, context)
-        inside = [token for token, (left, right) in enumerate(pieces.offsets) if left < end and right > begin]
+        inside = [-1]  # before every window
+        if example.gold:
+            begin, end = _place(example.gold, context)
+            inside = [token for token, (left, right) in enumerate(pieces.offsets) if left < end and right > begin]
         samples, room = [], max(1, limit - tokenizer.overhead(pair=True) - len(asked))
         for start, _, _ in overlapping(len(pieces.ids), room) if inside else ():
             wrapped, ends = tokenizer.wrap(asked, pieces.ids[start : start + room]), np.array(inside)[[0, -1]] - start
@@ -232,16 +199,3 @@ def _place(answers: list[Any], context: str) -> tuple[int, int]:
                 found, key=lambda span: context[span[0] - 1 : span[0]].isalnum() or context[span[1] :][:1].isalnum()
             )
     raise InputError(f"The answer {answers[0][:60]!r} is not in its context")
-
-
-def _one_spelling_each(labels: Iterable[str]) -> list[str]:
-    """Of labels that differ only in case, the commonest."""
-    spellings: dict[str, str] = {}
-    for label, _ in Counter(labels).most_common():
-        spellings.setdefault(label.casefold(), label)
-    return list(spellings.values())
-
-
-def _natural(label: str) -> tuple[int, str]:
-    """2 before 10."""
-    return len(label) * label.isdecimal(), label

@@ -22,7 +22,8 @@ from mirada.training.objectives.rewriting import rewriting_sample
 from mirada.training.settings import Settings
 from mirada.training.vocabulary import SENTINELS
 
-HELD_OUT, FEWEST_HELD_OUT = 0.05, 500  # a share of the tokens, and a number
+HELD_OUT, HELD_OUT_IF_SHORT = 0.05, 0.1  # shares of the tokens
+ENOUGH_HELD_OUT, FEWEST_HELD_OUT = 500, 32
 MOST_HELD_OUT = {True: 100_000, False: 10_000}  # for a new model, and for a pretrained one, which is larger
 TUNING_CONTEXT = 512
 HIDDEN_SHARE, MEAN_SPAN = 0.15, 3
@@ -76,6 +77,8 @@ class OnText(Objective):
     def _held_out(self, text: Corpus) -> tuple[Corpus, Corpus | None]:
         share, total = self.settings.data.hold_out, len(text.tokens)
         held = int(min(HELD_OUT * total, MOST_HELD_OUT[self.from_scratch]) if share is None else share * total)
+        if share is None and held < ENOUGH_HELD_OUT:  # a short text is the soonest to be learnt by heart
+            held = min(ENOUGH_HELD_OUT, int(HELD_OUT_IF_SHORT * total)) if self.settings.format > 1 else 0
         if held < (FEWEST_HELD_OUT if share is None else 3):
             return text, None
         train, valid = self.split(text, total - held)
@@ -86,6 +89,7 @@ class OnText(Objective):
 
 class NextToken(OnText):
     family, tunable, context, muon_rate = "llama", DECODERS, 256, 0.04
+    most_unchecked_epochs = 3  # after these it predicts other text worse and worse
 
     def runs(self, pieces: Iterator[corpus.Piece]) -> Iterator[list[int]]:
         """Each document ends in the end token, so the model learns to stop."""
