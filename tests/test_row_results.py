@@ -11,6 +11,7 @@ from test_cli import cli, rows  # noqa: F401
 
 import mirada
 from mirada.tables.cells import as_input, places_in_cell
+from mirada.tasks import routing
 
 UNTIDY = "  Zoe\u0308 met\r\nAda in\u00a0Vic,\r\nnear L'Escala. "
 
@@ -59,3 +60,21 @@ def test_an_empty_text_has_an_empty_result(cli, line):  # noqa: F811
 def test_a_prompt_goes_before_each_text(cli):  # noqa: F811
     assert cli("embed @bert Tea --prompt 'query: '") == cli("embed @bert 'query: Tea'") != cli("embed @bert Tea")
     assert cli("similarity @bert Tea Rice --prompt 'a ' --json") == cli("similarity @bert 'a Tea' 'a Rice' --json")
+
+
+def test_a_prompt_in_a_file_keeps_its_space(cli, llama):  # noqa: F811
+    prompts = ["    if tea:\n", "Tea "]
+    Path("in.jsonl").write_text("\n".join(json.dumps({"prompt": prompt}) for prompt in prompts))
+    lines = cli("generate @llama -i in.jsonl --max-new-tokens 6").out.split("\n")[:-1]
+    expected, stripped = (llama.generate(each, max_new_tokens=6) for each in (prompts, [*map(str.strip, prompts)]))
+    assert [json.loads(line)["generated"] for line in lines] == [e.text for e in expected] != [e.text for e in stripped]
+
+
+def test_with_no_model_at_all_an_earlier_output_stays(cli, monkeypatch):  # noqa: F811
+    def missing(name):
+        raise mirada.CheckpointError(f"{name} is not on this machine")
+
+    monkeypatch.setattr(routing, "Checkpoint", missing)
+    Path("out.csv").write_text("precious")
+    assert cli("classify -o out.csv --overwrite", "The kettle works well.\n").status == 1
+    assert [(path.name, path.read_text()) for path in Path().glob("out*")] == [("out.csv", "precious")]

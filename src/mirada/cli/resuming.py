@@ -60,7 +60,7 @@ class Progress:
 
     def record(self, row: Row, results: Results) -> None:
         self._write(journal.row_line(row, results))
-        if self._has_caught_up and not self.has_advanced:
+        if results and self._has_caught_up and not self.has_advanced:
             self._close_journal()  # Windows can't rename an open file
             self._next_journal.replace(self.journal)
             self._file, self.has_advanced = self.journal.open("ab", buffering=0), True

@@ -18,7 +18,7 @@ from mirada.cli.output import opened, show_json
 from mirada.cli.partial_files import Finished
 from mirada.cli.resuming import resumable
 from mirada.cli.terminal import complain, show, tell
-from mirada.errors import InputError, MiradaError
+from mirada.errors import CheckpointError, InputError, MiradaError, ResourceError
 from mirada.storage import is_stream
 from mirada.tables import Column, Row, Table, read_table, write_table
 from mirada.tables.cells import as_text, places_in_cell
@@ -137,12 +137,17 @@ def _run_rows(task: Task, table: Table, output: OutputFlags, resume: bool) -> in
         format = "tsv"  # out of order, results mean nothing without their lines
     added = task.columns[:1] if task.brief and format == "text" else task.columns
 
+    unloadable: MiradaError | None = None
+
     def computed(rows: list[Row]) -> Finished:
+        nonlocal unloadable
         found = iter(_attempt(compute, [row.inputs for row in rows if _has_input(row)]))
         for row in rows:
             result = next(found) if _has_input(row) else None
             if problem := row.problem or (str(result) if isinstance(result, MiradaError) else None):
                 _report(row, problem, problems)
+            if isinstance(result, CheckpointError | ResourceError):
+                unloadable = result
             yield row, {} if problem else _by_column(task, _placed_in_cell(task, table, row, result))
 
     def finished() -> Generator[tuple[Row, dict[str, Any]]]:
@@ -155,10 +160,14 @@ def _run_rows(task: Task, table: Table, output: OutputFlags, resume: bool) -> in
                 advance(len(rows))
 
     def recorded(rows: Finished) -> Finished:
+        answered = False
         for row, results in rows:
             if progress:
                 progress.record(row, results)
+            answered = answered or bool(results)
             yield row, results
+        if unloadable and not answered:  # a file of empty results must not take the place of an earlier output
+            raise unloadable
 
     with (
         resumable(out, resume, not task.rearrange) if out and not is_stream(out) else nullcontext() as progress,
