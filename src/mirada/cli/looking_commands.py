@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import sys
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from mirada import catalogue
 from mirada.cli.flags import ModelFlags, OutputFlags, flag
 from mirada.cli.rows import names_picture, writes_json
 from mirada.cli.terminal import tell
@@ -23,7 +25,8 @@ if TYPE_CHECKING:
 
 # Small and much studied, so that what one sees can be checked against papers and tutorials.
 ENGLISH, MULTILINGUAL = "openai-community/gpt2", "google-bert/bert-base-multilingual-cased"
-TRANSLATOR, FOR_PICTURES = "google-t5/t5-small", "google/vit-base-patch16-224"
+T5, FOR_PICTURES = "google-t5/t5-small", "google/vit-base-patch16-224"
+T5_INSTRUCTION = re.compile(r"(translate \w+ to \w+|summarize|question):")
 USUAL_PAGE, USUAL_PORT = Path("mirada.html"), 7340
 VIEWS = "overview, head, steps, alignment, picture, layers, tokens, merges, positions or diagram"
 MOST_JSON_WEIGHTS = 20_000_000
@@ -63,7 +66,10 @@ def look(
         return _save(_parts(loaded, view).view(view), output, model, open)
 
     text = one_text(text, input)
-    loaded = _load(model, text, target)
+    if target and not (model.model or model.revision or names_picture(text) or T5_INSTRUCTION.match(text)):
+        loaded, text = _load_translator(model, text, target)
+    else:
+        loaded = _load(model, text, target)
     if names_picture(text) and "context" in loaded.info():
         raise InputError(f"{loaded.name} reads text, not pictures. For pictures, try {FOR_PICTURES}")
     trace = loaded.trace(text if second is None else (text, second), target, **chosen)
@@ -103,9 +109,23 @@ def _load(model: ModelFlags, text: str | None, target: str | None) -> "Model":
             model.model = FOR_PICTURES
         else:
             language = languages.code(model.language) if model.language else languages.detect([text or ""])[0]
-            model.model = TRANSLATOR if target else ENGLISH if language == "en" else MULTILINGUAL
+            model.model = T5 if target else ENGLISH if language == "en" else MULTILINGUAL
         tell(f"Using {model.model}.")
     return model.load("generate")
+
+
+def _load_translator(model: ModelFlags, text: str, target: str) -> tuple["Model", str]:
+    """The one that `translate` would take for these two languages, and the text with any tag that it needs."""
+    from mirada.inputs import languages
+    from mirada.tasks.directions import direction
+
+    source, written = (languages.detect([each])[0] for each in (text, target))
+    if source == written:
+        raise InputError(f"The text and its target both seem to be in {languages.name(source)}; name a model with -m")
+    model.model = catalogue.default_model("translate", source, written)
+    tell(f"Using {model.model}.")
+    loaded = model.load("generate")
+    return loaded, direction(loaded._loaded, source, written).prefix + text
 
 
 def _save(view: Any, output: OutputFlags, model: ModelFlags, opens: bool) -> None:
