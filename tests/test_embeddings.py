@@ -133,8 +133,9 @@ def test_inputs_go_through_the_chat_template(made, structured):
 def test_each_window_of_a_long_text_has_the_prompt(made, template):
     model, halves = mirada.load(made(template=template, prompts=PROMPTS)), ["a" * 50, "b" * 50]
     assert_close(model.embed("".join(halves), prompt="query"), model.embed(halves, prompt="query").mean(0))
-    with pytest.raises(InputError, match="no room"):
-        model.embed("Tea.", prompt="Very long " * 9)
+    for text, prompt in (("Tea.", "Very long " * 9), (LONG, "Long " * 14)):
+        with pytest.raises(InputError, match="leaves too little"):
+            model.embed(text, prompt=prompt)
 
 
 def test_token_ids_get_the_default_prompt_too(made):
@@ -243,10 +244,31 @@ def test_a_regression_model_gives_its_own_number(ranker):
 
 
 def test_a_long_document_scores_as_its_best_window(ranker):
-    model, document = mirada.load(ranker), LONG[:110]
-    scores = model.similarity("?", [document[start : start + 22] for start in range(0, 89, 11)])
+    model, document = mirada.load(ranker), LONG[:111]
+    scores = model.similarity("?", [document[start : start + 45] for start in range(0, 67, 22)])
     assert model.similarity("?", document) == max(scores) == model.classify(["Alone", ("?", document)])[1][0].score
     assert np.isfinite(model.similarity(LONG, [LONG, "a", ""])).all()
+
+
+def test_what_one_part_of_a_long_text_shows_is_not_averaged_away(saved):
+    def scores(labels):
+        return np.array([score for _, score in sorted(labels)])
+
+    plain, halves = mirada.load(saved("bert-sequence")[0]), ["a" * 70, "b" * 70]
+    each = list(map(scores, plain.classify(halves, multi_label=True)))
+    assert_close(scores(plain.classify("".join(halves), multi_label=True)), np.max(each, 0))
+
+    model, text = mirada.load(saved("bart-sequence")[0]), LONG[:111]
+    passages = [text[start : start + 45] for start in range(0, 67, 22)]
+    each = list(map(scores, model.classify(passages, ["rice", "tea"], multi_label=True)))
+    assert_close(scores(model.classify(text, ["rice", "tea"], multi_label=True)), np.max(each, 0))
+
+
+def test_a_long_premise_entails_what_one_passage_does(saved, monkeypatch):
+    model, neutral, entailed = mirada.load(saved("bart-sequence")[0]), [0.1, 0.8, 0.1], [0.1, 0.2, 0.7]
+    for passages, label, score in (([neutral] * 3 + [entailed], "entailment", 0.7), ([neutral] * 4, "neutral", 0.8)):
+        monkeypatch.setattr("mirada.tasks.passages.sequence_logits", lambda *_, rows=passages: np.log(rows))
+        assert model.classify((LONG[:111], "Tea."))[0] == (label, pytest.approx(score))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Labels for texts, pairs and pictures: the model's own, or any that the user names."""
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,13 @@ from mirada.errors import InputError
 from mirada.inputs.tokenizer import checked_text
 from mirada.tasks import pictures
 from mirada.tasks.loaded import Loaded
-from mirada.tasks.reading import Window, averaged, overlapping, sequence_logits, sigmoid, softmax, windowed, windows
+from mirada.tasks.passages import by_input, passage_logits
+from mirada.tasks.reading import averaged, sequence_logits, sigmoid, softmax, windowed
 from mirada.tasks.recipe import Step, is_cross_encoder, recipe_of
 from mirada.tasks.results import Label
 
 HYPOTHESES = {"en": "This example is {}.", "es": "Este ejemplo es {}.", "ca": "Aquest exemple és {}."}
 MAX_LABELS = 10_000
-PAIRS_AT_ONCE = 64  # bounds the memory that the windows of long documents take
 INVISIBLE = {"Cc", "Cf", "Zs", "Zl", "Zp"}  # Unicode's controls and spaces
 
 
@@ -32,12 +32,19 @@ def classify(model: Loaded, inputs: list[Any], multi_label: bool | None, truncat
     if model.sees_images:
         scores = (to_scores(logits)[0] for logits in pictures.head_logits(model, inputs))
         return [_ranked(model.labels, row) for row in scores]
+    yes, ranks = entailment(model), is_cross_encoder(model)
+
+    def of_passages(logits: np.ndarray) -> np.ndarray:
+        if yes is not None:
+            return _verdict(to_scores(logits), yes)
+        return (sigmoid if independent else recipe_of(model).activation)(logits).max(0)
+
     texts = [each for each in inputs if not _is_blank(each)]
-    matched = [is_cross_encoder(model) and _is_pair(each) for each in texts]
-    pairs, others = ([each for each, it in zip(texts, matched, strict=True) if it == kind] for kind in (True, False))
-    best = iter(pair_scores(model, pairs, truncate, activation=sigmoid if independent else None) if pairs else ())
-    averages = iter(text_scores(model, "sequence", others, to_scores, truncate))
-    rows = (np.array([next(best)]) if is_matched else next(averages) for is_matched in matched)
+    searched = [_is_pair(each) and (ranks or yes is not None) for each in texts]
+    pairs, others = ([each for each, it in zip(texts, searched, strict=True) if it == kind] for kind in (True, False))
+    found = map(of_passages, passage_logits(model, pairs, truncate))
+    rest = text_scores(model, "sequence", others, to_scores, truncate, anywhere=independent)
+    rows = (next(found if is_searched else rest) for is_searched in searched)
     return [[] if _is_blank(each) else _ranked(model.labels, next(rows)) for each in inputs]
 
 
@@ -58,10 +65,10 @@ def zero_shot(
     )
     pairs = ((text, hypothesis.replace("{}", name)) for text in texts if not _is_blank(text) for name in names)
     if multi_label or len(names) == 1:
-        scores = text_scores(model, "sequence", pairs, lambda x: sigmoid(x[:, [yes]] - x[:, [no]]), truncate)
+        scores = [sigmoid(x[:, yes] - x[:, no]).max() for x in passage_logits(model, pairs, truncate)]
         rows = iter(np.reshape(scores, (-1, len(names))))
-    else:
-        logits = text_scores(model, "sequence", pairs, lambda x: x[:, [yes]], truncate)
+    else:  # the labels compete for the text as a whole
+        logits = list(text_scores(model, "sequence", pairs, lambda x: x[:, [yes]], truncate))
         rows = iter(map(softmax, np.reshape(logits, (-1, len(names)))))
     return [[] if _is_blank(text) else _ranked(names, next(rows)) for text in texts]
 
@@ -72,47 +79,29 @@ def entailment(model: Loaded) -> int | None:
 
 
 def next_sentence(model: Loaded, pairs: list[tuple[Any, Any]], truncate: bool) -> list[float | None]:
-    rows = iter(text_scores(model, "next_sentence", (pair for pair in pairs if not _is_blank(pair)), softmax, truncate))
+    rows = text_scores(model, "next_sentence", (pair for pair in pairs if not _is_blank(pair)), softmax, truncate)
     return [None if _is_blank(pair) else float(next(rows)[0]) for pair in pairs]
 
 
-def pair_scores(
-    model: Loaded, pairs: list[Any], truncate: bool, prompt: str | None = None, activation: Step | None = None
-) -> list[float]:
-    """A cross-encoder's score. A long document matches as well as its best window does (Dai and Callan 2019)."""
-    recipe, scores = recipe_of(model), []
-    if recipe.message_format:
-        raise InputError(f"{model.name} reads its pairs through a chat template, which Mirada doesn't implement")
-    prompt = recipe.default_prompt if prompt is None else prompt
-    for start in range(0, len(pairs), PAIRS_AT_ONCE):
-        texts = [text for a, b in pairs[start : start + PAIRS_AT_ONCE] for text in (prompt + checked_text(a), b)]
-        ids = recipe.tokenizer.encode_many(texts)
-        groups = [
-            _passages(model, a, b, recipe.limits[None], truncate) for a, b in zip(ids[::2], ids[1::2], strict=True)
-        ]
-        rows = (activation or recipe.activation)(sequence_logits(model, model.heads["sequence"], groups))
-        scores += [float(part.max()) for part in np.split(rows, np.cumsum(list(map(len, groups[:-1])), dtype=np.int64))]
-    return scores
+def pair_scores(model: Loaded, pairs: list[Any], truncate: bool, prompt: str | None = None) -> list[float]:
+    """A cross-encoder's score. A long document matches as well as its best passage does (Dai and Callan 2019)."""
+    activation = recipe_of(model).activation
+    return [float(activation(logits).max()) for logits in passage_logits(model, pairs, truncate, prompt)]
 
 
-def _passages(model: Loaded, query: list[int], document: list[int], limit: int, truncate: bool) -> list[Window]:
-    """Rankers learn from short passages, and overlook an answer late in a full window. So these are a quarter of one.
-
-    They overlap by half, so that no border cuts the answer.
-    """
-    if len(plain := windows(model, query, document, limit, truncate)) == 1:
-        return plain
-    room = limit // 4
-    parts = [document[start : start + room] for start, _, _ in overlapping(len(document), room)] or [document]
-    return [window for part in parts for window in windows(model, query, part, limit, truncate)]
-
-
-def text_scores(model: Loaded, head: str, inputs: Iterable[Any], to_scores: Step, truncate: bool) -> list[np.ndarray]:
-    """A long text's scores are the average of its windows'."""
-    rows: list[np.ndarray] = []
+def text_scores(
+    model: Loaded, head: str, inputs: Iterable[Any], to_scores: Step, truncate: bool, anywhere: bool = False
+) -> Iterator[np.ndarray]:
+    """A long text's scores are the average of its windows', or their highest if a label may apply `anywhere` in it."""
     for groups in windowed(model, inputs, model.context, truncate):
-        rows.extend(averaged(to_scores(sequence_logits(model, model.heads[head], groups)), groups))
-    return rows
+        rows = to_scores(sequence_logits(model, model.heads[head], groups))
+        yield from (part.max(0) for part in by_input(rows, groups)) if anywhere else averaged(rows, groups)
+
+
+def _verdict(scores: np.ndarray, entailed: int) -> np.ndarray:
+    """[passage, label] -> [label]. A premise entails whatever one of its passages does."""
+    best = scores[scores[:, entailed].argmax()]
+    return best if best.argmax() == entailed else scores.mean(0)
 
 
 def _is_pair(value: Any) -> bool:

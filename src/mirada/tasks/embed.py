@@ -109,8 +109,8 @@ class Embedder:
         before = _shared_start(whole, frame)
         end = len(whole) - _shared_start(whole[::-1], frame[before:][::-1])
         room = self.limit - before - (len(whole) - end)
-        if room < 2:
-            raise InputError(f"The prompt leaves no room for text in the {self.limit} tokens of {self.model.name}")
+        if room < (2 if truncate else self.limit / 4):  # or the windows would be many, and nearly all prompt
+            raise InputError(f"The prompt leaves too little of the {self.limit} tokens of {self.model.name} for the text")
         parts = chunks(whole[before:end], room, truncate)
         return [_window(whole[:before] + part + whole[end:], len(part)) for part in parts]
 
