@@ -6,8 +6,8 @@ from mirada import nn
 from mirada.catalogue import example_model
 from mirada.errors import InputError
 from mirada.tasks.classify import entailment
+from mirada.tasks.directions import known_pairs
 from mirada.tasks.loaded import Loaded
-from mirada.tasks.translate import known_pairs
 
 
 def _continues(model: Loaded) -> bool:

@@ -110,7 +110,9 @@ class Embedder:
         end = len(whole) - _shared_start(whole[::-1], frame[before:][::-1])
         room = self.limit - before - (len(whole) - end)
         if room < (2 if truncate else self.limit / 4):  # or the windows would be many, and nearly all prompt
-            raise InputError(f"The prompt leaves too little of the {self.limit} tokens of {self.model.name} for the text")
+            raise InputError(
+                f"The prompt leaves too little of the {self.limit} tokens of {self.model.name} for the text"
+            )
         parts = chunks(whole[before:end], room, truncate)
         return [_window(whole[:before] + part + whole[end:], len(part)) for part in parts]
 
