@@ -82,7 +82,7 @@ def size(count: int) -> str:
 @cache
 def _cgroups(process: Path, controller: str) -> list[Path]:
     """The folders of the process's cgroup and of those around it, in version 1 or 2. A limit on any of them binds."""
-    places = {}  # version 2 has one tree, whose list of controllers is empty
+    places: dict[str, Path] = {}  # version 2 has one tree, whose list of controllers is empty
     for names, place in re.findall(r"^\d+:(.*?):(.*)$", _read(process / "cgroup"), re.MULTILINE):
         places |= dict.fromkeys(names.split(","), Path(place))
     folders = []
