@@ -106,6 +106,11 @@ def test_a_garbled_stand_in_gives_way_to_another_and_then_to_pieces(small, monke
     assert small("t5").translate("Ask {who} now.").text == "ZZ {who} ZZ"
 
 
+def test_a_stand_in_that_the_model_made_up_is_not_let_through(small, monkeypatch):
+    replying(monkeypatch, lambda prompt: prompt.upper().replace("X1", "X1, X2"))
+    assert small("t5").translate("Ask {who} now.").text == "ASK {who} NOW."
+
+
 def test_a_stand_in_is_never_something_that_the_text_says(small, prompts):
     assert small("t5").translate("The X1 costs {price} now.").text == "THE X1 COSTS {price} NOW."
 

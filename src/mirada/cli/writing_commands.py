@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument
 
 from mirada.cli.flags import DecodingFlags, InputFlags, ModelFlags, OutputFlags, Truncate, flag
+from mirada.cli.generations import whole_json
 from mirada.cli.output import opened
 from mirada.cli.passages import in_passages, line_by_line
 from mirada.cli.rows import Task, note_forgotten_input, open_input, run_task, text_column, writes_json, writes_table
@@ -28,7 +29,7 @@ def writing_task(
 
     def prepare(_: object) -> Callable[[list[tuple[str, ...]]], Any]:
         model = load()
-        return lambda rows: call(model, [row[0] for row in rows], **options)
+        return lambda rows: [whole_json(each, options) for each in call(model, [row[0] for row in rows], **options)]
 
     def texts(result: Any) -> list[str]:
         found = [each.text for each in (result, *result.alternatives)]
@@ -70,6 +71,7 @@ def generate(
         for piece in stream:
             show(piece, out)
         show("\n", out)
+        whole_json(stream.result, options)
 
 
 def _explain(

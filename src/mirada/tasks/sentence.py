@@ -77,11 +77,13 @@ class Sentence:
         return self._joined(self.runs, list(apart))
 
     def restored(self, translation: str, names: list[str]) -> str | None:
-        """None unless each stand-in came back once, with the tags in their order."""
+        """None unless each stand-in came back once, with the tags in their order, and no other did."""
         pieces = stand_ins.pattern(names).split(translation.strip())
         runs, order = pieces[::2], [names.index(name) for name in pieces[1::2]]
         tags = [number for number in order if self.kept[number].is_tag]
         if sorted(order) != list(range(len(names))) or tags != sorted(tags):
+            return None
+        if names and stand_ins.invents(translation, self.masked(names)):
             return None
         source = str(self)
         for at, number in enumerate(order):

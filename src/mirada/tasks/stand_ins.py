@@ -56,6 +56,12 @@ def pattern(names: list[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(sorted(ends, key=len, reverse=True)) or '(?!)'})")
 
 
+def invents(text: str, prompt: str) -> bool:
+    """Whether a model has made up a stand-in, by counting on from those that it read."""
+    shapes = "|".join(form.format(r"\d+") for form in FORMS if form.format(1) in prompt)
+    return bool(shapes) and any(found not in prompt for found in re.findall(rf"\b(?:{shapes})\b", text))
+
+
 def masked(model: Loaded, text: str) -> tuple[str, dict[str, str]]:
     """The text with a stand-in for each word that the model can't spell, and the word that each stands for."""
     if not (spans := lost_words(model, text)):
@@ -106,12 +112,14 @@ def write_freely(
     readable = [plan[0] for plan in plans if not isinstance(plan, InputError)]
     written = iter(rewrite.write(model, readable, asked, defaults))
     return [
-        plan if isinstance(plan, InputError) else attempted(_unmasked, model, next(written), prompt, plan[1])
+        plan if isinstance(plan, InputError) else attempted(_unmasked, model, next(written), prompt, *plan)
         for prompt, plan in zip(prompts, plans, strict=True)
     ]
 
 
-def _unmasked(model: Loaded, result: Generation, prompt: str, word_of: Mapping[str, str]) -> Generation:
+def _unmasked(model: Loaded, result: Generation, prompt: str, read: str, word_of: Mapping[str, str]) -> Generation:
+    if word_of and invents(result.text, read):
+        raise InputError(f"{model.name} garbled a word that its vocabulary can't spell; name another model")
     results, found = spelt(model, result), pattern(list(word_of))
     return with_texts(results, [_swapped_back(found.split(each.text.strip()), word_of, prompt) for each in results])
 

@@ -12,7 +12,7 @@ from mirada.inputs.markup import Verbatim
 from mirada.inputs.tokenizer import checked_text
 from mirada.inputs.unspellable import Span, unspellable
 from mirada.tasks import rewrite, stand_ins
-from mirada.tasks.directions import direction, known_pairs  # noqa: F401
+from mirada.tasks.directions import direction
 from mirada.tasks.failures import all_or_raise, attempted, first_error
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.results import Generation
