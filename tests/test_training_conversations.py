@@ -97,6 +97,17 @@ def test_indentation_survives_a_template_that_trims_and_a_token_that_swallows_sp
     assert f"«{separator}    x¶" in learnt(row, files=sentencepiece_files("phi3", PHI))
 
 
+def test_what_the_vocabulary_cannot_spell_is_refused(learnt, tmp_path):
+    files = sentencepiece_files("llama", PHI, unk_token="<unk>")
+    stored = json.loads(files["tokenizer.json"])
+    stored["model"]["byte_fallback"] = False
+    files["tokenizer.json"] = json.dumps(stored).encode()
+    with pytest.raises(mirada.InputError, match=r"line 1: .*can't spell 'niño'"):
+        learnt({"prompt": "a", "response": "el niño"}, files=files)
+    with pytest.raises(mirada.InputError, match=r"can't spell 'niño';"):
+        mirada.load(tmp_path / "start").chat("el niño")
+
+
 def test_tools_reasoning_and_variables_reach_the_template(learnt):
     messages = [A, CALL, said("tool", "2"), said("assistant", "b", reasoning="so ")]
     row = {"messages": messages, "tools": '[{"name": "f"}]', "chat_template_kwargs": {"mood": "!"}}

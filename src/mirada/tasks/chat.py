@@ -9,6 +9,7 @@ from mirada.decoding import Options, TextStream
 from mirada.errors import InputError
 from mirada.inputs.chat_template import ChatTemplate, Message, content_text, is_continued
 from mirada.inputs.control_tokens import unescape
+from mirada.inputs.unspellable import check_spelling, unknown_id
 from mirada.tasks.generate import Job, Stream, new_search, resolve, run
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.prompts import MAX_CHARACTERS_PER_TOKEN, prompt_ids
@@ -39,8 +40,12 @@ def turn_ends(model: Loaded) -> dict[str, Any]:
 def rendered(model: Loaded, messages: Any, variables: Mapping[str, Any]) -> tuple[str, np.ndarray]:
     """The prompt and its ids. The template writes the start token, if there is one."""
     template = ChatTemplate(model.tokenizer, longest=MAX_CHARACTERS_PER_TOKEN * model.context)
-    prompt = template.prompt(_checked(messages), variables)
-    return unescape(prompt), prompt_ids(model, model.tokenizer.encode_chat(prompt))
+    prompt = template.prompt(messages := _checked(messages), variables)
+    ids = prompt_ids(model, model.tokenizer.encode_chat(prompt))
+    if unknown_id(model.tokenizer) in ids.tolist():
+        said = "\n".join(message["content"] or "" for message in messages)
+        check_spelling(model.tokenizer, said, model.name, "write it another way")
+    return unescape(prompt), ids
 
 
 def resolve_turn(model: Loaded, asked: Mapping[str, Any], defaults: Mapping[str, Any] = {}) -> Options:

@@ -10,6 +10,7 @@ from mirada.errors import InputError
 from mirada.evaluation import Example
 from mirada.inputs.chat_template import REASONING, ChatTemplate
 from mirada.inputs.control_tokens import new_mark
+from mirada.inputs.unspellable import check_spelling, unknown_id
 from mirada.tables.rows import tell
 from mirada.training.conversations import Conversation, read_conversations
 from mirada.training.objectives.base import DECODERS, Sample, Samples
@@ -82,7 +83,10 @@ class Chat(OnExamples):
             raise InputError(f"The chat template rewrites the prompt after a reply, so {lost[0]!r} can't be learnt")
         else:
             text = tokenizer.control_tokens.escape_reply(content)
-        return self._tokenized(asking, text, indent)
+        prompt, reply = self._tokenized(asking, text, indent)
+        if not self.from_scratch and unknown_id(tokenizer) in reply:
+            check_spelling(tokenizer, content, self.model.name, "start from another model")
+        return prompt, reply
 
     def _tokenized(self, asking: str, text: str, indent: str) -> tuple[list[int], list[int]]:
         tokenizer = self.model.tokenizer
