@@ -82,6 +82,7 @@ def test_ordinary_text_reaches_the_model_as_it_is(small, prompts, text):
 
 
 def test_documents_keep_their_structure(small, prompts):
+    assert small("t5").translate("One cell\tand another").text == "ONE CELL\tAND ANOTHER" and len(prompts) == 2
     page = '<p class="a">Click <a href="/x?lang=en">this link</a>, <b>now</b>.</p><p>Caf&eacute;</p><style>p {}</style>'
     assert small("t5").translate(page).text == (
         '<p class="a">CLICK <a href="/x?lang=en">THIS LINK</a>, <b>NOW</b>.</p><p>CAFÉ</p><style>p {}</style>'
@@ -109,6 +110,12 @@ def test_a_garbled_stand_in_gives_way_to_another_and_then_to_pieces(small, monke
 def test_a_stand_in_that_the_model_made_up_is_not_let_through(small, monkeypatch):
     replying(monkeypatch, lambda prompt: prompt.upper().replace("X1", "X1, X2"))
     assert small("t5").translate("Ask {who} now.").text == "ASK {who} NOW."
+
+
+def test_a_sentence_that_the_model_leaves_out_fails_the_text(small, monkeypatch):
+    replying(monkeypatch, lambda prompt: "" if "not" in prompt else prompt)
+    with pytest.raises(InputError, match="wrote nothing"):
+        small("t5").translate("Take one. Do not drive.")
 
 
 def test_a_stand_in_is_never_something_that_the_text_says(small, prompts):
@@ -178,6 +185,7 @@ def test_the_lines_of_a_file_are_read_together_wherever_a_batch_ends(saved, prom
         ("🙂 I love this city 👨‍👩‍👧!", ["🙂 Ich liebe", "👨‍👩‍👧!"]),
         ("See https://example.org/help?lang=en for more details.", ["https://example.org/help?lang=en", "Weitere"]),
         ('Click <a href="/en">this link</a> to go on.', ['<a href="/en">diesen Link</a>']),
+        ("I bought an Acme™ kettle.", ["Acme™"]),
         (WARNING, ["nicht mit"]),
     ],
 )

@@ -17,7 +17,7 @@ BLOCKS = (
     r"<!--(?s:.*?)(?:-->|\Z)|<[!?][A-Za-z][^<>]*+>",
     rf"(?i:<(?P<raw>pre|script|style){ATTRIBUTES}(?s:.*?)(?:</(?P=raw)>|\Z))",
     rf"(?i:</?(?:{BLOCK_TAGS}){ATTRIBUTES})",
-    r"(?<!\S)\|(?!\S)",  # between a table's cells
+    r"(?<!\S)\|(?!\S)|(?<=[^\s>])\t++(?=\S)",  # between a table's cells
 )
 WORDS = (
     r"(?i:<(?P<code>code|kbd|samp)\b[^<>]*+>(?:[^<]|<(?!/?(?P=code)))*+</(?P=code)>)",

@@ -62,7 +62,7 @@ def _is_changed(tokenizer: Tokenizer, character: str) -> bool:
     if kind[0] in "ZM" or kind in ("Cc", "Cf"):
         return False
     ids = tokenizer.encode(character, special_tokens=False)
-    if kind in ("No", "Sm") and unicodedata.normalize("NFKC", character) != character:
+    if kind in ("No", "Sm", "So") and unicodedata.normalize("NFKC", character) != character:
         return character not in tokenizer.backend.decode(ids)
     return not ids
 

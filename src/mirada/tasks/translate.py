@@ -101,15 +101,22 @@ def _fitting_stand_ins(model: Loaded, sentence: Sentence, form: str, room: int) 
 
 
 def _restored(model: Loaded, result: Generation, restore: Callable[[str], str | None]) -> Generation | None:
-    results = stand_ins.spelt(model, result)
+    results = _whole(model, result)
     texts = [restore(each.text) for each in results]
     return None if texts[0] is None else stand_ins.with_texts(results, texts)
+
+
+def _whole(model: Loaded, result: Generation) -> list[Generation]:
+    results = stand_ins.spelt(model, result)
+    if result.finish_reason == "stop" and not result.text.strip():
+        raise InputError(f"{model.name} wrote nothing for one of the sentences; name another model")
+    return results
 
 
 def _in_pieces(model: Loaded, sentence: Sentence, write: Write) -> Generation:
     """The last resort: the model sees only the words between those that are kept, a run at a time."""
     cores = [re.search(r"\w(?:.*\S)?", run) if any(map(str.isalpha, run)) else None for run in sentence.runs]
-    results = [stand_ins.spelt(model, result)[0] for result in write([core[0] for core in cores if core])]
+    results = [_whole(model, result)[0] for result in write([core[0] for core in cores if core])]
     texts: Iterator[str] = (result.text.strip() for result in results)
     runs = [
         run[: core.start()] + next(texts) + run[core.end() :] if core else run
