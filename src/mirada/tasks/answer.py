@@ -10,7 +10,8 @@ import numpy as np
 from mirada.errors import InputError
 from mirada.inputs.tokenizer import checked_text
 from mirada.ops.cpu import select
-from mirada.tasks import generate, rewrite
+from mirada.tasks import generate, rewrite, stand_ins
+from mirada.tasks.failures import all_or_raise, first_error
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.prompts import checked_top
 from mirada.tasks.reading import TEXTS_AT_ONCE, TokenLogits, softmax, token_logits
@@ -82,16 +83,20 @@ def _written(model: Loaded, pairs: list[tuple[Any, Any]], top: int, options: Map
         parts = rewrite.parts(model, context, rewrite.room(model, form.format(question, "")))
         prompts += [form.format(question, context[start:end]) for start, end in parts]
         counts.append(len(parts))
-    written = iter(rewrite.write(model, prompts, options, defaults))
+    written = iter(stand_ins.write_freely(model, prompts, options, defaults))
     averaged = generate.resolve(model, options, defaults).num_beams > 1  # a beam's score is per token already
-    found = []
+    found: list[Any] = []
     for (_, context), count in zip(pairs, counts, strict=True):
-        results = (each for best in itertools.islice(written, count) for each in (best, *best.alternatives))
+        some: list[Any] = list(itertools.islice(written, count))
+        if error := first_error(some):
+            found.append(error)
+            continue
+        results = (each for best in some for each in (best, *best.alternatives))
         answers: dict[str, Answer] = {}
         for each in sorted((_located(result, context, averaged) for result in results), key=lambda each: -each.score):
             answers.setdefault(each.text, each)
         found.append([each for each in answers.values() if each.text][:top])
-    return found
+    return all_or_raise(found)
 
 
 def _located(result: Generation, context: str, averaged: bool) -> Answer:
