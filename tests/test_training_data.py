@@ -12,7 +12,7 @@ from lessons import SMALL, written
 from PIL import Image
 
 import mirada
-from mirada.evaluation import Example, Layout, metrics, read_examples
+from mirada.evaluation import Layout, metrics, read_examples
 from mirada.training import corpus
 from mirada.training.objectives.text import corrupted
 from mirada.training.vocabulary import Survey, new_tokenizer
@@ -151,10 +151,10 @@ def chat(tmp_path_factory, saved):
 
 
 @given(st.lists(st.tuples(*[st.text("abc", min_size=1, max_size=60)] * 2), min_size=1, max_size=3))
-def test_each_token_of_each_reply_is_learnt_once_and_no_other(chat, turns):
-    pairs = ((("user", asked), ("assistant", said.upper())) for asked, said in turns)
-    messages = [{"role": role, "content": content} for pair in pairs for role, content in pair]
-    samples = chat.encode(Example("", messages, None))
+def test_each_token_of_each_reply_is_learnt_once_and_no_other(chat, tmp_path_factory, turns):
+    messages = [each for asked, said in turns for each in (("user", asked), ("assistant", said.upper()))]
+    (example,) = chat.read(lessons.conversations(tmp_path_factory.getbasetemp(), [messages]))
+    samples = chat.encode(example)
     learnt = chat.model.tokenizer.decode(np.concatenate([each.labels for each in samples]), special_tokens=True)
     assert learnt == "".join(said.upper() + "</s>" for _, said in turns)
     for each in samples:

@@ -11,6 +11,7 @@ from training_processes import interrupted
 
 import mirada
 from mirada.training import folder, run
+from mirada.training.plan import Plan
 from mirada.training.settings import Settings
 
 
@@ -30,6 +31,18 @@ def test_a_short_text_is_not_learnt_by_heart(tmp_path, characters):
         return mirada.load(result, threads=1).perplexity(prose(2000, 2))
 
     assert max(perplexity("default"), perplexity("whole", hold_out=0)) < perplexity("long", hold_out=0, epochs=20) / 2
+
+
+def test_a_few_conversations_are_not_learnt_by_heart(tmp_path, saved):
+    data, options = lessons.chats(tmp_path), {"model": saved("llama")[0], "batch_size": 40}
+    plans = (Plan(lessons.objective("chat", data, tmp_path, valid=valid, **options)) for valid in (None, data))
+    assert [plan.steps for plan in plans] == [3, 20]
+
+
+def test_a_text_that_the_model_cannot_spell_is_refused(tmp_path):
+    start = mirada.train("lm", lessons.text(tmp_path), tmp_path / "start", tokenizer="char", steps=1, **SMALL)
+    with pytest.raises(mirada.InputError, match="can't spell 'niño'"):
+        mirada.train("lm", written(tmp_path / "a.txt", ["the niño barks"]), tmp_path / "out", model=start)
 
 
 def questions(folder):

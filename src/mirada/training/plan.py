@@ -14,6 +14,7 @@ from mirada.training.optimiser import Rule
 
 TUNING_TOKENS, TUNING_BATCHES = 512, (4, 32)  # in a step of fine-tuning
 TUNING_STEPS, NEW_STEPS, MOST_EPOCHS = 600, 2000, 20  # what a run aims for, if nothing says how long it is
+MOST_UNCHECKED_EPOCHS = 3  # a language model then learns by heart, and only validation could keep the best weights
 TUNING_RATE, TUNING_WIDTH = 6e-5, 768  # wider models want less
 FAMILY_PACE = {"t5": 3.0, "mt5": 3.0, "dinov2": 0.15}
 GATED_DECODER_PACE = 0.5  # LLaMA and its relatives
@@ -35,8 +36,9 @@ class Plan:
         self.steps, self.seconds = recipe.steps, recipe.max_seconds
         if recipe.epochs or not (self.steps or self.seconds):
             enough = round((NEW_STEPS if self._new else TUNING_STEPS) / self.epoch_steps)
-            most = math.inf if objective.valid or objective.settings.format == 1 else objective.most_unchecked_epochs
-            epochs = recipe.epochs or max(objective.least_epochs, min(enough, MOST_EPOCHS, most))
+            unchecked = isinstance(objective.network, nn.LanguageModel) and not objective.valid
+            most = MOST_UNCHECKED_EPOCHS if unchecked and objective.settings.format > 1 else MOST_EPOCHS
+            epochs = recipe.epochs or max(objective.least_epochs, min(enough, most))
             self.steps = math.ceil(epochs * self.epoch_steps)
 
         self._muon = (recipe.optimizer or ("muon" if self._new else "adamw")) == "muon"

@@ -1,7 +1,6 @@
 """What every objective has: a model to start from, samples, a loss, and a way to compare two models."""
 
 import json
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -61,7 +60,6 @@ class Objective(ABC):
     metric: str | None = None  # the score that picks the best model; the loss, if there is none
     context = 512  # of a new model
     label_smoothing, least_epochs, muon_rate = 0.0, 2, 0.02
-    most_unchecked_epochs = math.inf  # by default, with no validation to choose the best weights
     global_tokens = 0  # of sparse attention, unless the user says: those that must see the whole text
     validation_effort = 1  # in forward passes over the validation data
 

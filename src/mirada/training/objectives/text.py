@@ -1,5 +1,6 @@
 """Learning from plain text, which is its own answer: the next token, masked words, or left-out spans."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from mirada.errors import InputError
 from mirada.evaluation.scoring import Progress
+from mirada.inputs.unspellable import check_spelling, unknown_id
 from mirada.runtime.placement import Placement
 from mirada.tables.rows import tell
 from mirada.tasks.reading import chunks, reading
@@ -53,8 +55,20 @@ class OnText(Objective):
         return self.drawn(train, training=True), None if valid is None else self.drawn(valid, training=False)
 
     def runs(self, pieces: Iterator[corpus.Piece]) -> Iterator[list[int]]:
-        for ids, _ in corpus.encoded(corpus.passages(pieces), self.model.tokenizer):
+        for ids, _ in self.encoded(corpus.passages(pieces)):
             yield from chunks(self.model.checked_ids(ids).tolist(), self.room())
+
+    def encoded(self, pieces: Iterator[corpus.Piece]) -> Iterator[tuple[list[int], bool]]:
+        """A pretrained model that writes must be able to spell the text, or it would learn to leave gaps."""
+        tokenizer, (pieces, again) = self.model.tokenizer, itertools.tee(pieces)
+        unknown = None if self.from_scratch or self.heads else unknown_id(tokenizer)
+        for (ids, last), piece in zip(corpus.encoded(pieces, tokenizer), again, strict=True):
+            if unknown is not None and unknown in ids:
+                advice = "take that out of the text, or start from another model"
+                check_spelling(
+                    tokenizer, piece.text.replace(tokenizer.special["unk_token"], " "), self.model.name, advice
+                )
+            yield ids, last
 
     def room(self) -> int:
         return self.limit - self.model.tokenizer.overhead(pair=False)
@@ -89,13 +103,12 @@ class OnText(Objective):
 
 class NextToken(OnText):
     family, tunable, context, muon_rate = "llama", DECODERS, 256, 0.04
-    most_unchecked_epochs = 3  # after these it predicts other text worse and worse
 
     def runs(self, pieces: Iterator[corpus.Piece]) -> Iterator[list[int]]:
         """Each document ends in the end token, so the model learns to stop."""
         tokenizer, starting = self.model.tokenizer, True
         wrapped, end = tokenizer.wrap([0]), tokenizer.special_id("eos_token")
-        for ids, last in corpus.encoded(pieces, tokenizer):
+        for ids, last in self.encoded(pieces):
             ids = wrapped.ids[: wrapped.first_start] * starting + ids + ([end] if last and end is not None else [])
             yield self.model.checked_ids(ids).tolist()
             starting = last
