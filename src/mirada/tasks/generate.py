@@ -13,6 +13,7 @@ from mirada.decoding.search import State
 from mirada.errors import InputError
 from mirada.inputs.pieces import Spelling
 from mirada.inputs.tokenizer import Tokenizer
+from mirada.inputs.unspellable import check_spelling
 from mirada.runtime.seat import Seat
 from mirada.tasks.loaded import Loaded
 from mirada.tasks.prompts import prompt_ids
@@ -134,6 +135,8 @@ def stream(model: Loaded, prompt: Any, asked: Mapping[str, Any]) -> Stream:
 
 def new_job(model: Loaded, prompt: Any, options: Options) -> Job:
     ids = prompt_ids(model, prompt)
+    if isinstance(prompt, str):
+        check_spelling(model.tokenizer, prompt, model.name, "reword the prompt, or name another model")
     if model.has_source:
         text = TextStream.after([], model.decode, options.stop)
         search = new_search(model, model.decoder_start, options, text, model.engine.start(source=ids))

@@ -13,6 +13,7 @@ from mirada.checkpoints import Checkpoint
 from mirada.checkpoints.weight_files import weight_files
 from mirada.errors import CheckpointError, InputError
 from mirada.inputs.tokenizer import Tokenizer
+from mirada.inputs.unspellable import with_gaps
 from mirada.machine import require_memory
 from mirada.runtime import Engine
 from mirada.runtime.edits import parameter_shapes
@@ -129,7 +130,7 @@ class Loaded:
 
     def decode(self, ids: Sequence[int]) -> str:
         """A model without a tokenizer still works on ids; its text is empty."""
-        return self.tokenizer.decode(ids) if self.has_tokenizer else ""
+        return with_gaps(self.tokenizer, ids) if self.has_tokenizer else ""
 
     def checked_ids(self, ids: Any, target: bool = False) -> np.ndarray:
         try:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from mirada import nn
 from mirada.checkpoints.config import Config
 from mirada.checkpoints.families.design import Design
-from mirada.checkpoints.table import Stored
+from mirada.checkpoints.table import Stored, Table
 
 
 def with_direction(design: Design, config: Config) -> Design:
@@ -25,5 +25,5 @@ def with_direction(design: Design, config: Config) -> Design:
         stored = Stored((row,)) if isinstance(row, str) else row
         return replace(stored, ours=tuple(path.replace("decoder.", "encoder.", 1) for path in stored.ours))
 
-    table = {theirs: moved(ours) for theirs, ours in design.table.items()}
+    table: Table = {theirs: moved(ours) for theirs, ours in design.table.items()}
     return replace(design, network=nn.Encoder(stack, {}), table=table, carried=(*design.carried, "lm_head"))
