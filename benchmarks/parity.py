@@ -22,7 +22,7 @@ from huggingface_hub import hf_hub_download
 
 import mirada
 from benchmarks.places import CACHE
-from mirada.decoding import Search
+from mirada.decoding import Request
 from mirada.storage import new_file
 
 DECODERS = ["openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -137,7 +137,7 @@ class Oracle:
         return found[:start], found[start:]
 
     def margin(self, ids: list[int], options: dict[str, Any], ours: list[set[tuple[int, ...]]]) -> float:
-        """At the first step where the two searches hold different sequences, the spread of those sequences'
+        """At the first step where the two requests hold different sequences, the spread of those sequences'
         log-probabilities, as a share of the tolerance. `ours` has each step's sequences, and then the result."""
         theirs: list[set[tuple[int, ...]]] = []
 
@@ -157,14 +157,14 @@ class Oracle:
 
 
 def _held(model: Any, ids: list[int], options: dict[str, Any]) -> list[set[tuple[int, ...]]]:
-    """The sequences that Mirada's search holds at each step, and then its result."""
-    held, feeds = [], Search.feeds
+    """The sequences that Mirada's request holds at each step, and then its result."""
+    held, feeds = [], Request.feeds
 
-    def watched(search: Search) -> Any:
-        held.append({tuple(branch.ids.tolist()) for branch in search.live})
-        return feeds(search)
+    def watched(request: Request) -> Any:
+        held.append({tuple(sequence.ids.tolist()) for sequence in request.live})
+        return feeds(request)
 
-    with patch.object(Search, "feeds", watched):
+    with patch.object(Request, "feeds", watched):
         new = model.generate(ids, speculate=False, **options).token_ids
     return [*held, {(*min(held[0]), *new)}]
 
@@ -218,16 +218,16 @@ def compare(name: str, data: Path, threads: int | None) -> tuple[list[str], bool
         source, target = given if name in VISION else model.tokenizer.encode(given), None
         if name not in VISION:
             same["ids"].append(source == oracle.cached("encode", given))
-        for search, options in SEARCHES.items() if name in DECODERS + REWRITERS else ():
+        for request, options in SEARCHES.items() if name in DECODERS + REWRITERS else ():
             start, theirs = oracle.cached("generate", source, DECODING | options)
             ours = model.generate(source, **DECODING, **options).token_ids
             target = start + theirs if name in REWRITERS else None
-            same[search].append(ours == theirs)
+            same[request].append(ours == theirs)
             if ours != theirs:
                 margins.append(
                     oracle.cached("margin", source, DECODING | options, _held(model, source, DECODING | options))
                 )
-                print(f"{name}, {search}, {given[:40]!r}: {ours}, not {theirs}", file=sys.stderr)
+                print(f"{name}, {request}, {given[:40]!r}: {ours}, not {theirs}", file=sys.stderr)
         expected = oracle.cached("outputs", source, target)
         error = np.abs(_kept(model.logits(source, target)) - expected).max()
         worst = float(np.maximum(worst, error / _tolerance(expected)))  # max() would lose a NaN

@@ -69,17 +69,17 @@ def until(condition):
 
 
 class Gate:
-    """Holds each call of an engine's method until the test lets it through, and notes its first argument."""
+    """Holds each call of a runner's method until the test lets it through, and notes its first argument."""
 
-    def __init__(self, monkeypatch, engine, method="step"):
-        self.calls, self._passes, self._open, real = [], threading.Semaphore(0), False, getattr(engine, method)
+    def __init__(self, monkeypatch, runner, method="step"):
+        self.calls, self._passes, self._open, real = [], threading.Semaphore(0), False, getattr(runner, method)
 
         def held(first, *others, **options):
             self.calls.append(first)
             assert self._open or self._passes.acquire(timeout=60)
             return real(first, *others, **options)
 
-        monkeypatch.setattr(engine, method, held)
+        monkeypatch.setattr(runner, method, held)
 
     def allow(self, calls):
         """And wait until the next one is held."""

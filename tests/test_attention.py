@@ -15,11 +15,13 @@ from torch.utils._pytree import tree_leaves
 
 import mirada
 from mirada import nn
-from mirada.decoding import Feed
-from mirada.ops import PLAIN, Heads, Mask, PlainOps, ScoreBias, linear_attention, tiles
-from mirada.ops.cpu import attention as kernel
-from mirada.ops.unpadded import Sequences, UnpaddedOps
-from mirada.runtime import blockwise
+from mirada.backends.batch import RECURRENT
+from mirada.decoding import Feed, Speculation
+from mirada.efficient_attention import AttentionConfig, Mask, ScoreBias, efficient_attention, tiled
+from mirada.efficient_attention import linear as linear_attention
+from mirada.kernels import attention as kernel
+from mirada.nn.multi_head import merge_heads, split_heads
+from mirada.training.unpadded import Layout, Sequences, laid_out, remove_padding
 
 close = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-5, check_dtype=False)
 kinds = patterns | patterns.filter(len) | st.just({"linear": True})
@@ -34,7 +36,7 @@ KINDS = {
 def small_pieces(monkeypatch):
     """So that short inputs already cross every kind of edge."""
     torch.manual_seed(0)
-    monkeypatch.setattr(tiles, "LONG_CHUNK", 128)
+    monkeypatch.setattr(tiled, "LONG_CHUNK", 128)
     monkeypatch.setattr(linear_attention, "CPU_SEGMENT", 128)
 
 
@@ -178,9 +180,9 @@ def test_training_keeps_nothing_square_and_skips_what_is_masked(kind, causal):
 @given(st.lists(st.integers(1, 300), min_size=1, max_size=3), st.booleans(), kinds, st.booleans())
 def test_padding_changes_nothing_wherever_it_is(lengths, causal, kind, biased):
     pattern = {name: value for name, value in kind.items() if name != "linear"}
-    heads = Heads(2, 1, 4, 0.5, Mask(causal, **pattern), "linear" in kind)
+    config = AttentionConfig(2, 1, 4, 0.5, Mask(causal, **pattern), "linear" in kind)
     x, table = torch.randn(sum(lengths), 16, requires_grad=True), torch.randn(2, 21, requires_grad=True)
-    bias = ScoreBias(table, origin=10) if biased and not heads.linear else None
+    bias = ScoreBias(table, origin=10) if biased and not config.linear else None
     sources = (x, table) if bias else (x,)
 
     def alone(rows):
@@ -188,23 +190,36 @@ def test_padding_changes_nothing_wherever_it_is(lengths, causal, kind, biased):
         added = bias.between(*[torch.arange(len(rows))] * 2) if bias else 0.0
         return dense(q, k, v, causal, bias=added, **kind)[0].transpose(0, 1).flatten(1)
 
-    def attend(ops, x):
-        return ops.attend("layer", heads, *x.split([8, 4, 4], -1), bias=bias)
+    layer = nn.DotProductAttention(config)
+    remove_padding(layer)
+
+    def attend(x, mask=None):
+        return merge_heads(
+            layer(*(split_heads(part, 4) for part in x.split([8, 4, 4], -1)), mask=mask, score_bias=bias)
+        )
 
     expected = with_gradients(torch.cat(list(map(alone, x.split(lengths)))), sources)
-    close(with_gradients(attend(UnpaddedOps(Sequences(lengths, x.device)), x), sources), expected)
+    with laid_out(Layout(Sequences(lengths, x.device))):
+        close(with_gradients(attend(x), sources), expected)
     real = torch.arange(max(lengths)).flip(0) < torch.tensor(lengths)[:, None]  # padding first
     padded = torch.ones(*real.shape, 16).index_put((real,), x)
-    close(with_gradients(attend(PlainOps(real), padded)[real], sources), expected)
+    close(with_gradients(attend(padded, real)[real], sources), expected)
 
 
 def test_dropout_is_the_same_when_a_chunk_is_computed_again():
     """The output is linear in v, so its gradient with respect to v gives it back."""
-    heads = Heads(1, 1, 4, 0.5, Mask(stride=1))
-    q, k, v = torch.randn(1, 500, 4), torch.randn(1, 500, 4), torch.randn(1, 500, 4, requires_grad=True)
-    output = PLAIN.attend("layer", heads, q, k, v, dropout=0.5)
+    config = AttentionConfig(1, 1, 4, 0.5, Mask(stride=1))
+    q, k, v = torch.randn(1, 1, 500, 4), torch.randn(1, 1, 500, 4), torch.randn(1, 1, 500, 4, requires_grad=True)
+    output = efficient_attention(config, q, k, v, dropout=0.5)
     close((torch.autograd.grad(output.sum(), v)[0] * v).sum(), output.sum(), atol=1e-3)
-    assert not torch.allclose(output, PLAIN.attend("layer", heads, q, k, v), atol=0.01)
+    assert not torch.allclose(output, efficient_attention(config, q, k, v), atol=0.01)
+
+
+def test_dropout_in_linear_attention_keeps_the_mean():
+    config, (q, k, v) = AttentionConfig(1, 1, 4, 1.0, Mask(), linear=True), torch.rand(3, 1, 1, 30, 4)
+    dropped = torch.stack([efficient_attention(config, q, k, v, dropout=0.5) for _ in range(300)])
+    assert dropped.std(0).min() > 0.02
+    close(dropped.mean(0), efficient_attention(config, q, k, v), atol=0.03)
 
 
 def test_kinds_that_cant_be_are_refused(saved):
@@ -236,7 +251,7 @@ def test_decoding_step_by_step_equals_one_full_pass(saved, kind, name, frozen):
     arguments = [source, ids] if name == "bart" else [ids]
     expected = model.network(*map(torch.tensor, arguments)).detach().numpy()
     assert np.abs(expected - mirada.load(saved(name)[0]).logits(*arguments)).max() > 0.01
-    engine = (model.freeze() if frozen else model)._loaded.engine
+    engine = (model.freeze() if frozen else model)._loaded.runner
     state = engine.start(np.array(source) if name == "bart" else None)
     pieces = np.split(np.array(ids), [1, 2, 20, *range(length - 10, length)])
     steps = np.concatenate([engine.step([Feed(state, piece, len(piece))]) for piece in pieces])
@@ -260,30 +275,44 @@ def test_beams_samples_and_chats_are_the_same_alone_in_a_batch_and_on_pytorch(sa
     messages, options = [], {"max_new_tokens": 6, "suppress_tokens": list(range(94, 263))}
     for turn in ("a", "b", "b"):  # the third rewrites the second
         messages = [*messages[:2], {"role": "user", "content": turn}]
-        alone._loaded.engine.prefixes.clear()
+        alone._loaded.scheduler.batcher.prefixes.clear()
         reply = together.chat(messages, **options)
         assert reply == alone.chat(messages, **options)
         messages.append({"role": "assistant", "content": reply.text})
 
 
-def test_a_linear_state_keeps_its_size_and_is_never_rewound(saved):
-    engine = converted(saved("llama")[0], "linear")._loaded.engine
-    state, sizes = engine.start(), set()
-    for count in (1, 150):
-        engine.step([Feed(state, np.array(random_ids(count)))])
-        sizes.add(state.sums.nbytes)
-    assert len(sizes) == 1 and not engine.cache._layers
-    assert not engine.rewinds and engine.speculation is None
-    with pytest.raises(ValueError, match="rewinds"):
-        state.truncate(5)
+def test_a_linear_state_keeps_its_size_and_goes_back_only_to_a_snapshot(saved):
+    runner = converted(saved("llama")[0], "linear")._loaded.runner
+    cache, sizes, ids = runner.start(), set(), np.array(random_ids(150))
+    for tokens in (ids[:1], ids[1:140]):
+        runner.step([Feed(cache, tokens)])
+        sizes.add(cache.caches[RECURRENT].nbytes)
+    assert len(sizes) == 1 and not any(pool.nbytes for pool in runner.pools.values())
+    cache.snapshot()
+    expected = runner.step([Feed(cache, ids[140:])])
+    cache.truncate(145)
+    assert cache.length == 140
+    np.testing.assert_array_equal(runner.step([Feed(cache, ids[140:])]), expected)
+    cache.truncate(5)
+    assert cache.length == 0
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_drafting_changes_nothing_with_any_kind_of_cache(saved, monkeypatch, kind):
+    monkeypatch.setattr(Speculation, "_time", lambda _, what: {"plain": 1.0, "row": 0.02, "draft": 0.1}[what])
+    monkeypatch.setattr("mirada.engine.runner.SMALLEST_DRAFT", 0)
+    model, options = converted(saved("llama")[0], kind), {"min_new_tokens": 190, "top_k": 9, "seed": 1}
+    expected, before = model.generate("ab", speculate=False, **options), model._loaded.scheduler.steps
+    assert model.generate("ab", **options) == expected
+    assert model._loaded.scheduler.steps - before < 150
 
 
 @pytest.mark.parametrize("name, kind", [("gpt2", None), ("falcon-alibi", None), ("qwen2", None), ("llama", "linear")])
 def test_reading_block_by_block_gives_the_same_bits(saved, monkeypatch, name, kind):
     model, ids = converted(saved(name)[0], kind) if kind else mirada.load(saved(name)[0]), random_ids(199)
     logits, perplexity, tokens = model.logits(ids), model.perplexity(ids * 2), model.next_tokens(ids)
-    monkeypatch.setattr(blockwise, "CHUNK_ROWS", 37)
-    monkeypatch.setattr(model._loaded.engine, "step", None)
+    monkeypatch.setattr(model._loaded.runner, "chunk_rows", 37)
+    monkeypatch.setattr(model._loaded.runner, "step", None)
     np.testing.assert_array_equal(model.logits(ids), logits)
     assert (model.perplexity(ids * 2), model.next_tokens(ids)) == (perplexity, tokens)
     assert model.network

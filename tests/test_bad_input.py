@@ -192,10 +192,11 @@ def test_a_pruned_feed_forward_layer_runs_on_the_kernels(saved):
     tiny.assert_close(model.freeze().logits(TEXT), expected)
 
 
-def test_a_table_that_grows_after_it_was_packed_is_refused(saved):
+def test_a_table_that_grows_after_it_was_packed_never_reaches_the_kernels(saved):
     model = mirada.load(saved("gpt2")[0])
     tokens = model.network.decoder.embedding.tokens
     model.freeze()
     tokens.weight.data = torch.zeros(10_000, 42)
-    with pytest.raises(InputError, match="don't fit"):
-        model.generate([9999], **BRIEF)
+    assert model.generate([9999], **BRIEF).token_ids and "PyTorch" in repr(model)
+    with pytest.raises(InputError, match="The parameter"):
+        model.freeze()

@@ -15,7 +15,7 @@ import mirada
 from mirada.cli import run
 from mirada.comparing.quality import ATTENTIONS, length_groups
 from mirada.comparing.result import Chart, Comparison
-from mirada.comparing.shopping import shopping_lists
+from mirada.comparing.synthetic_translation import shopping_lists
 
 BRIEF = ["--max-seconds", "0.2", "--width", "16", "--layers", "1", "--threads", "1"]
 

@@ -46,8 +46,8 @@ def test_16_bit_weights_stay_16_bit_and_compute_in_float32(saved, name, dtype, t
     assert_close(logits, reference_logits(reference, ids))
     assert next(model.network.parameters()).dtype == torch.float32
     np.testing.assert_array_equal(model.freeze().logits(ids), logits)
-    engine = model._loaded.engine
-    assert {engine.backend.value(parameter).dtype for parameter in engine.network.parameters()} == {dtype}
+    weights = model._loaded.weights
+    assert {weights.backend.value(parameter).dtype for parameter in weights.network.parameters()} == {dtype}
 
 
 @pytest.mark.parametrize(("name", "model_type"), [("falcon", "RefinedWebModel"), ("falcon-grouped", "RefinedWeb")])

@@ -16,14 +16,14 @@ from tiny import END, START, random_ids, reference_logits
 
 import mirada
 from mirada.decoding import TextStream
-from mirada.runtime import engine
+from mirada.engine import runner
 
 MANY_ENDS = list(range(40, 70))  # so that random text ends soon
 
 
 def slots_in_use(model):
-    model._loaded.engine.prefixes.clear()  # an earlier chat's
-    return model._loaded.engine.cache.slots_in_use
+    model._loaded.scheduler.batcher.prefixes.clear()  # an earlier chat's
+    return model._loaded.runner.slots_in_use
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_the_forms_of_a_prompt(llama):
 def test_a_prompt_gives_the_same_bits_alone_in_a_batch_and_on_any_threads(saved, llama, options, monkeypatch):
     prompts, options = ["The kettle", "x" * 170, "", *map(str, range(30))], {"max_new_tokens": 20, **options}
     alone = [llama.generate(prompt, **options) for prompt in prompts]
-    monkeypatch.setattr(engine, "CHUNK_ROWS", 37)
+    monkeypatch.setattr(runner, "CHUNK_ROWS", 37)
     for threads in (1, 3):
         assert mirada.load(saved("llama")[0], threads=threads).generate(prompts, **options) == alone
 
@@ -269,8 +269,8 @@ def test_eight_threads_share_one_model(saved):
 
 def test_a_chat_has_one_start_token_and_reads_only_the_new_turn(saved, llama, monkeypatch):
     model, options = mirada.load(saved("llama")[0]), {"max_new_tokens": 8, "suppress_tokens": list(range(94, 263))}
-    messages, fed, step = [{"role": "user", "content": "hi"}], [], model._loaded.engine.step
-    monkeypatch.setattr(model._loaded.engine, "step", lambda feeds: fed.append(feeds[0].tokens) or step(feeds))
+    messages, fed, step = [{"role": "user", "content": "hi"}], [], model._loaded.runner.step
+    monkeypatch.setattr(model._loaded.runner, "step", lambda feeds, **hooks: fed.append(feeds[0].tokens) or step(feeds))
     reply = model.chat(messages, **options)
     assert fed[0].tolist().count(START) == 1
     messages += [{"role": "assistant", "content": reply.text}, {"role": "user", "content": "more"}]

@@ -16,7 +16,7 @@ from tiny import assert_close
 import mirada
 from mirada import CheckpointError, InputError
 from mirada.tasks.embed import embed
-from mirada.tasks.reading import Tokenized
+from mirada.tasks.encoding import Tokenized
 
 TEXTS = ["Tea.", "  spaces around \n", "", "ΟΔΟΣ <mask> 🍵", "A longer one, about rice."]
 LONG = " ".join(f"Line {number} is here." for number in range(30))

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mirada
-from mirada.looking.runs import Run
+from mirada.interpret.runs import Run
 
 OPTIONS = st.fixed_dictionaries(
     {"max_new_tokens": st.integers(0, 9), "seed": st.integers(0, 99)},
@@ -36,7 +36,7 @@ def models(saved, llama):
 @given(st.integers(0, 1), OPTIONS)
 def test_an_explanation_is_of_what_generate_does(models, which, options):
     model = models[which]
-    model._loaded.engine.prefixes.clear()  # an earlier chat's cache
+    model._loaded.scheduler.batcher.prefixes.clear()  # an earlier chat's cache
     explanation = model.explain("Tea?", compare=False, **options)
     assert explanation.result == model.generate("Tea?", **options)
     assert [step.id for step in explanation.steps] == explanation.token_ids
@@ -49,7 +49,7 @@ def test_an_explanation_is_of_what_generate_does(models, which, options):
     if tree:
         assert [node.id for node in tree if node.best] == explanation.token_ids
         assert max(node.final for node in tree if node.final is not None) == explanation.result.score
-    assert explanation.html() and str(explanation) and model._loaded.engine.cache.slots_in_use == 0
+    assert explanation.html() and str(explanation) and model._loaded.runner.slots_in_use == 0
 
 
 def test_each_stage_removes_what_transformers_removes(saved, llama):

@@ -17,11 +17,10 @@ import torch
 
 import mirada
 from mirada import nn
-from mirada.ops.batch import Batch
-from mirada.ops.cache import Sums
-from mirada.ops.cpu import select, team
-from mirada.ops.cpu.program import Buffer, Call, Instruction, Program, Variable
-from mirada.ops.slabs import Slabs
+from mirada.engine.cache import RecurrentCache
+from mirada.kernels import select, thread_pool
+from mirada.kernels.program import Buffer, Call, Instruction, Program, Variable
+from mirada.kernels.slabs import Slabs
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="needs fork and mprotect"),
@@ -67,9 +66,9 @@ def extent(value):
     return value.data_ptr(), (last + 1) * value.itemsize if value.numel() else 0
 
 
-def run_fenced(program, _, batch, inputs, run=Program.run):
+def run_fenced(program, _, inputs=(), batch=None, cache_version=None, run=Program.run):
     """One instruction at a time, on a fenced copy of each operand, and with no more scratch than was asked for."""
-    call, activations, alone = Call(batch, inputs), {}, team.Team(1)
+    call, activations, alone = Call(inputs, batch), {}, thread_pool.ThreadPool(1)
     for instruction in program._instructions:
         arguments, copies = {}, []
         for name, value in instruction.arguments.items():
@@ -81,7 +80,7 @@ def run_fenced(program, _, batch, inputs, run=Program.run):
                 arguments[name], margin = fenced_bytes(count)
                 ctypes.memmove(arguments[name].ctypes.data, start, count)
                 copies.append((name, start, count, margin))
-        run(Program([Instruction(instruction.kernel, arguments, 0)], [], program._scratch_bytes), alone, batch, ())
+        run(Program([Instruction(instruction.kernel, arguments, 0)], [], program._scratch_bytes), alone)
         for name, start, count, margin in copies:
             assert (margin == UNTOUCHED).all(), f"a kernel wrote beside {name}"
             if name == "y":
@@ -90,18 +89,18 @@ def run_fenced(program, _, batch, inputs, run=Program.run):
     return [output(call) for output in program._outputs]
 
 
-def fenced_sums(sums, layer, heads, device="cpu", of=Sums.of):
-    if layer not in sums._layers:
-        sums._layers[layer] = fenced_tensor(of(Sums(), layer, heads)._base.shape, torch.float32).zero_()
-    return of(sums, layer, heads)
+def fenced_state(cache, layer, config, device="cpu", of=RecurrentCache.of):
+    if layer not in cache._states:
+        cache._states[layer] = fenced_tensor(of(RecurrentCache(), layer, config)._base.shape, torch.float32).zero_()
+    return of(cache, layer, config)
 
 
 def exit_status(work):
     def child():
         torch.set_num_threads(1)  # OpenMP's threads don't survive a fork
-        Program.run, Sums.of = run_fenced, fenced_sums
+        Program.run, RecurrentCache.of = run_fenced, fenced_state
         Slabs.take = lambda _, shape, dtype: fenced_tensor(shape, dtype)
-        team.aligned_bytes = lambda count: fenced_bytes(count)[0]
+        thread_pool.aligned_bytes = lambda count: fenced_bytes(count)[0]
         select.np = types.SimpleNamespace(**vars(np) | {"empty": fenced, "ascontiguousarray": fenced_array})
         work()
 
@@ -124,7 +123,7 @@ def test_the_fences_catch_a_row_too_many():
         for _ in range(20):
             operands = {"x": np.ones((2, 5), np.float32), "y": np.ones(3), "width": 5}
             instruction = Instruction(select.SUM, {"rows": 3, "block": 1, "parts": 1, **operands}, 0)
-            Program([instruction], [], 0).run(None, Batch([]), ())
+            Program([instruction], [], 0).run(None)
 
     assert exit_status(overrun) < 0
 
@@ -136,6 +135,7 @@ def test_the_fences_catch_a_row_too_many():
         "linear_in_8_bits",
         "embed",
         "norm",
+        "elementwise",
         "rotate",
         "attention",
         "attention_through_the_cache_gives_the_same_bits_however_it_is_fed",

@@ -11,16 +11,18 @@ from hypothesis import strategies as st
 from scipy.special import logsumexp
 
 from mirada import InputError, nn
-from mirada.ops import Heads, Mask, Rotation, ScoreBias
-from mirada.ops.batch import Batch, Context
-from mirada.ops.batched import BatchOps
-from mirada.ops.cache import Cache, CachedSequence, Sums
-from mirada.ops.cpu import select
-from mirada.ops.cpu.packing import Packer
-from mirada.ops.cpu.program import Variable
-from mirada.ops.cpu.recording import Recording
-from mirada.ops.cpu.team import team
-from mirada.ops.plain import ACTIVATIONS
+from mirada.backends.batch import FULL, RECURRENT, Batch, Paged, Window, cache_kind
+from mirada.backends.lowering import ProgramBuilder
+from mirada.backends.paged_attention import PagedAttention
+from mirada.backends.pool import Pool
+from mirada.backends.pytorch import ACTIVATION_LAYERS as ACTIVATIONS
+from mirada.backends.pytorch import TorchOperations
+from mirada.efficient_attention import AttentionConfig, Mask, ScoreBias
+from mirada.engine.cache import FullCache, SequenceCache, WindowCache
+from mirada.kernels import select
+from mirada.kernels.formats import FloatMatrix, Int8Matrix, Packer
+from mirada.kernels.program import Variable
+from mirada.kernels.thread_pool import thread_pool
 
 GUARD = 64
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
@@ -42,19 +44,21 @@ def on_kernels(forward, batch, *inputs, matrices=(), threads=2, int8=False):
         if array.ndim == 2:
             arrays[number] = guarded(array.shape)[0]
             arrays[number][:] = array
-    packed = {matrix: Packer().pack(matrix) for matrix in matrices}
-    ops = Recording(packed, (lambda matrix: Packer().quantise(packed[matrix])) if int8 else packed.get, batch)
-    output = forward(ops, *(ops.input(number, array) for number, array in enumerate(arrays)))
+    packed = {matrix: (Int8Matrix if int8 else FloatMatrix).pack(matrix, Packer()) for matrix in matrices}
+    ops = ProgramBuilder(packed.get, lambda table: packed.get(table, table), cached=batch.starts is not None)
+    output = forward(ops, *(ops.input(number, sum(array.shape[1:])) for number, array in enumerate(arrays)))
     result, memory = guarded((batch.rows, output.width))
     output.home = Variable(lambda _: result)
-    ops.finish([output]).run(team(threads), batch, tuple(arrays))
+    ops.finish([output]).run(thread_pool(threads), arrays, batch)
     assert np.isnan(memory[:GUARD]).all() and np.isnan(memory[-GUARD:]).all()
     return result
 
 
 def assert_twins(forward, batch, *inputs, **options):
     ours = on_kernels(forward, batch, *inputs, **options)
-    np.testing.assert_allclose(ours, forward(BatchOps(batch), *inputs).numpy(), rtol=2e-5, atol=2e-5)
+    np.testing.assert_allclose(
+        ours, forward(TorchOperations(PagedAttention(batch, "cpu")), *inputs).numpy(), rtol=2e-5, atol=2e-5
+    )
     return ours
 
 
@@ -70,7 +74,7 @@ def test_linear(rows, inputs, outputs, dtype, activation, extras):
     weight, x, other = (normal(outputs, inputs) / inputs**0.5).to(dtype), normal(rows, inputs), normal(rows, outputs)
 
     def forward(ops, x, other):
-        matrix = weight.float() if isinstance(ops, BatchOps) else weight
+        matrix = weight.float() if isinstance(ops, TorchOperations) else weight
         if extras:
             return ops.linear(x, matrix, normal(outputs), activation=activation, times=other, plus=other)
         return ops.linear(x, matrix, None, activation=activation, times=normal(outputs))
@@ -136,7 +140,7 @@ def test_embed(rows, count, width, dtype, packed):
     table, ids = normal(count + 2, width).to(dtype), torch.arange(rows) * 37 % count
 
     def forward(ops, ids, x):
-        return ops.embed(ids, table.float() if isinstance(ops, BatchOps) else table, offset=2, scale=1.5, plus=x)
+        return ops.embed(ids, table.float() if isinstance(ops, TorchOperations) else table, scale=1.5, plus=x)
 
     assert_twins(forward, Batch([rows]), ids, normal(rows, width), matrices=[table] * packed)
 
@@ -150,14 +154,23 @@ def test_an_id_outside_the_table_never_reaches_a_kernel(wrong):
 @given(st.integers(1, 40), st.integers(3, 100), st.integers(1, 3), st.booleans())
 def test_norm(rows, width, runs, centre):
     def forward(ops, x):
-        return ops.norm(x, normal(width), normal(1, width)[0] if centre else None, 1e-3, centre)
+        return ops.norm(x, normal(width), 1e-3, centre, normal(1, width)[0] if centre else None)
 
     assert_twins(forward, Batch([rows]), normal(rows, width * runs) + 1)
 
 
+@given(st.integers(1, 40), st.integers(1, 100), st.sampled_from([None, *ACTIVATIONS]), st.booleans())
+def test_elementwise(rows, width, activation, by_row):
+    def forward(ops, x, other, factors):
+        times = other if by_row else normal(width)
+        return ops.elementwise(x, activation=activation, scale=1.5, factors=factors, times=times, plus=other)
+
+    assert_twins(forward, Batch([rows]), *normal(rows, 2 * width).split(width, 1), normal(rows, 1))
+
+
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.integers(1, 40), st.integers(1, 3))
 def test_rotate(lengths, half, heads):
-    rotation = Rotation(nn.rotary_frequencies(2 * half), 1.1)
+    rotation = nn.RotaryPositions(2 * half, magnitude=1.1)
     assert_twins(lambda ops, x: ops.rotate(x, rotation), Batch(lengths), normal(sum(lengths), 2 * half * heads))
 
 
@@ -167,56 +180,82 @@ def attention_layers(draw, causal):
     size = draw(st.integers(1, 140) | st.sampled_from([64, 128]))
     linear = draw(st.sampled_from([False, False, False, True]))
     mask = Mask(draw(causal), **({} if linear else draw(patterns)))
-    heads = Heads(kv_heads * group, kv_heads, size, size**-0.5, mask, linear)
+    config = AttentionConfig(kv_heads * group, kv_heads, size, size**-0.5, mask, linear)
     bias = draw(
-        st.sampled_from([None, ScoreBias(normal(heads.count, 21), True, 10), ScoreBias(normal(heads.count, 99), False)])
+        st.sampled_from(
+            [None, ScoreBias(normal(config.heads, 21), True, 10), ScoreBias(normal(config.heads, 99), False)]
+        )
     )
-    return heads, lambda ops, q, k, v: ops.attend("layer", heads, q, k, v, bias=bias)
+    return config, lambda ops, q, k, v: ops.attend("layer", config, q, k, v, bias=bias)
 
 
-def queries_keys_values(heads, rows):
-    return normal(rows, (heads.count + 2 * heads.kv_count) * heads.size).split(
-        [count * heads.size for count in (heads.count, heads.kv_count, heads.kv_count)], dim=1
+def queries_keys_values(config, rows):
+    return normal(rows, (config.heads + 2 * config.kv_heads) * config.head_size).split(
+        [count * config.head_size for count in (config.heads, config.kv_heads, config.kv_heads)], dim=1
     )
 
 
 @given(attention_layers(st.booleans()), st.lists(st.integers(1, 210), min_size=1, max_size=3))
 def test_attention(layer, lengths):
-    heads, forward = layer
-    assert_twins(forward, Batch(lengths), *queries_keys_values(heads, sum(lengths)))
+    config, forward = layer
+    assert_twins(forward, Batch(lengths), *queries_keys_values(config, sum(lengths)))
 
 
 @given(attention_layers(st.just(True)), st.lists(st.integers(1, 70), min_size=2, max_size=5), st.integers(1, 5))
 def test_attention_through_the_cache_gives_the_same_bits_however_it_is_fed(layer, steps, threads):
-    heads, forward = layer
-    inputs, cache, sums = queries_keys_values(heads, sum(steps)), Cache(), [Sums()]
-    sequence, neighbour, pieces = CachedSequence(cache), CachedSequence(cache), []
+    config, forward = layer
+    inputs, kind, pool = queries_keys_values(config, sum(steps)), cache_kind(config), Pool()
+    sequence, neighbour, pieces = SequenceCache(), FullCache(pool), []
     for step, part in zip(steps, zip(*(x.split(steps) for x in inputs), strict=True), strict=True):
         neighbour.extend(40)
-        batch = Batch([step], Context(cache, [sequence.extend(step)], sums))
+        sequence.extend(step, {kind: pool})
+        cache = sequence.caches[kind]
+        paged = {} if kind == RECURRENT else {kind: Paged(pool, [cache.slots])}
+        batch = Batch([step], [sequence.length - step], paged, [cache])
         pieces.append(on_kernels(forward, batch, *part, threads=threads))
     np.testing.assert_array_equal(np.concatenate(pieces), on_kernels(forward, Batch([sum(steps)]), *inputs))
 
 
-@given(st.lists(st.tuples(st.sampled_from(["extend", "fork", "truncate"]), st.integers(0, 99), st.integers(0, 40))))
-def test_sequences_that_share_a_cache_keep_their_own_tokens(actions):
-    cache, heads = Cache(), Heads(1, 1, 1, 1.0, Mask())
-    sequences = [(CachedSequence(cache), [])]
-    for step, (action, which, count) in enumerate(actions):
-        sequence, tokens = sequences[which % len(sequences)]
+@pytest.mark.parametrize("wrong", [-1, 257, 2**40])
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_slot_outside_the_cache_never_reaches_a_kernel(wrong, place):
+    config, cache = AttentionConfig(1, 1, 4, 1.0, Mask(causal=True)), FullCache(Pool())
+    cache.extend(3)
+    cache.slots[place] = wrong
+    batch = Batch([1], [2], {FULL: Paged(cache.pool, [cache.slots])})
+    with pytest.raises(InputError, match="slot is outside"):
+        on_kernels(lambda ops, *qkv: ops.attend("layer", config, *qkv), batch, *queries_keys_values(config, 1))
+
+
+ACTIONS = st.sampled_from(["extend", "extend", "fork", "truncate", "shrink"])
+
+
+@given(st.sampled_from([None, Window(5, 0), Window(20, 3)]), st.lists(st.tuples(ACTIONS, *[st.integers(0, 99)] * 2)))
+def test_sequences_that_share_a_pool_keep_the_tokens_that_they_can_see(window, actions):
+    pool, config = Pool(), AttentionConfig(1, 1, 1, 1.0, Mask())
+    pool._spare_bytes = 0
+    sequences = [(WindowCache(pool, window) if window else FullCache(pool), [])]
+    for step, (action, which, count) in enumerate(actions, 1):
+        cache, tokens = sequences[which % len(sequences)]
         if action == "extend":
-            slots = sequence.extend(count)[len(tokens) :]
-            cache.storage("layer", heads)[0, slots] = step
+            cache.extend(count)
+            pool.storage("layer", config)[0, cache.slots[len(tokens) :]] = step
             tokens += [step] * count
         elif action == "fork":
-            sequences.append((sequence.fork(), list(tokens)))
+            sequences.append((cache.fork(), list(tokens)))
+        elif action == "shrink":
+            pool.shrink()
         else:
-            sequence.truncate(count)
-            del tokens[count:]
-    for sequence, tokens in sequences:
-        assert cache.storage("layer", heads)[0, sequence.slots, 0, 0].tolist() == tokens
-        sequence.release()
-    assert cache.slots_in_use == 0
+            cache.truncate(length := cache.restorable(max(0, len(tokens) - count)))
+            del tokens[length:]
+    for cache, tokens in sequences:
+        held = pool.storage("layer", config)[0, cache.slots, 0, 0].tolist()
+        seen = [
+            n for n in range(len(tokens)) if not window or n < window.global_tokens or n > len(tokens) - window.size
+        ]
+        assert len(held) == len(tokens) and [held[n] for n in seen] == [tokens[n] for n in seen]
+        cache.truncate(0)
+    assert pool.slots_in_use == 0
 
 
 @given(st.integers(1, 3000), st.integers(1, 40), st.floats(0, 0.999))

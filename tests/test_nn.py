@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tiny
 import torch
 import torch.nn.functional as F
 from hypothesis import given
@@ -11,8 +12,10 @@ from torch.testing import assert_close
 import mirada
 from mirada import nn
 from mirada.decoding import Feed
-from mirada.runtime import Engine
-from mirada.runtime.placement import Placement
+from mirada.engine.placement import Placement
+from mirada.engine.runner import ModelRunner
+from mirada.engine.weights import Weights
+from mirada.nn import multi_head
 
 
 @pytest.fixture(autouse=True)
@@ -112,10 +115,46 @@ def test_the_2017_model_decodes_step_by_step_through_the_cache(plain):
     model = nn.Transformer(50, width=12, heads=3, layers=2).eval()
     sources, target = [torch.randint(50, (n,)) for n in (70, 3)], torch.randint(50, (4,))
     expected = torch.stack([model(source, target) for source in sources], dim=1).detach()
-    engine = Engine(model, 1024, Placement.choose(device="cpu"))
-    engine.fill((parameter, parameter.data) for parameter in model.parameters())
+    weights = Weights(model, Placement.choose(device="cpu"))
+    weights.fill((parameter, parameter.data) for parameter in model.parameters())
     if plain:
-        engine.thaw()
-    states = [engine.start(source.numpy()) for source in sources]
-    steps = [engine.step([Feed(state, np.array([token])) for state in states]) for token in target.tolist()]
+        weights.thaw()
+    runner = ModelRunner(weights, 1024)
+    states = [runner.start(source.numpy()) for source in sources]
+    steps = [runner.step([Feed(state, np.array([token])) for state in states]) for token in target.tolist()]
     assert_close(torch.from_numpy(np.stack(steps)), expected)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert-words"])
+def test_gpt_and_bert_are_the_networks_of_their_checkpoints(saved, tmp_path, name):
+    sizes = {"gpt2": (nn.GPT, 42, 3, 200, {}), "bert-words": (nn.BERT, 60, 6, 90, {"intermediate_size": 240})}
+    kind, width, heads, context, settings = sizes[name]
+    reference = type(saved(name)[1])
+    reference(reference.config_class(**tiny.MODELS[name][1] | settings, layer_norm_eps=1e-5)).save_pretrained(tmp_path)
+    loaded, assembled = mirada.load(tmp_path).network, kind(tiny.VOCABULARY, width, heads, 2, context=context).eval()
+    assembled.load_state_dict(loaded.state_dict())
+    ids = torch.randint(256, (2, 9))
+    assert type(loaded) is kind and torch.equal(assembled(ids), loaded(ids))
+
+
+@pytest.mark.parametrize("name", ["llama", "bert", "t5"])
+def test_models_call_the_formula_and_agree_with_the_tiled_one(saved, monkeypatch, name):
+    network, calls, formula = mirada.load(saved(name)[0]).network, [], multi_head.scaled_dot_product_attention
+    ids, mask = torch.randint(256, (2, 9)), torch.arange(9) >= torch.tensor([[0], [3]])
+    inputs = {"llama": [ids], "bert": [ids, mask], "t5": [ids, ids, mask]}[name]
+    monkeypatch.setattr(multi_head, "scaled_dot_product_attention", lambda *x: calls.append(1) or formula(*x))
+    expected = network(*inputs)
+    monkeypatch.setattr(multi_head, "LONG", 0)
+    assert_close(network(*inputs), expected, atol=1e-4, rtol=1e-4)
+    assert len(calls) == sum(isinstance(each, nn.MultiHeadAttention) for each in network.modules())
+
+
+def test_a_gpt_learns_to_count():
+    model = nn.GPT(10, width=32, heads=2, layers=1, context=8, dropout=0)
+    optimiser = torch.optim.Adam(model.parameters(), 1e-2)
+    ids = (torch.arange(10)[:, None] + torch.arange(6)) % 10
+    for _ in range(40):
+        optimiser.zero_grad()
+        F.cross_entropy(model(ids[:, :-1]).mT, ids[:, 1:]).backward()
+        optimiser.step()
+    assert torch.equal(model(ids[:, :-1]).argmax(-1), ids[:, 1:])

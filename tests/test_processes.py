@@ -24,7 +24,7 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
     sums = pool.map_async(work, range(2)).get(120)
 print(max(abs(each - float(model.logits(ids).sum())) for some in sums for each in some) < 0.1)
 """
-ONE_KERNEL = "import numpy; from mirada.ops.cpu import select; print(select.best(numpy.array([1, 3, 2], 'f4'), 2))"
+ONE_KERNEL = "import numpy; from mirada.kernels import select; print(select.best(numpy.array([1, 3, 2], 'f4'), 2))"
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="this system can't fork")

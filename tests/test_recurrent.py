@@ -17,9 +17,10 @@ from torch.nn.utils.rnn import pad_sequence
 import mirada
 from mirada.cli import run
 from mirada.decoding import Feed
+from mirada.engine.placement import Placement
+from mirada.engine.recurrent import RecurrentRunner
+from mirada.engine.weights import Weights
 from mirada.nn.recurrent import ATTENTIONS, CELLS, RecurrentEncoderDecoder
-from mirada.runtime.placement import Placement
-from mirada.runtime.recurrent import RecurrentEngine
 
 KINDS = list(itertools.product(CELLS, ATTENTIONS))
 VOCABULARY = 11
@@ -122,7 +123,7 @@ def test_a_padded_batch_has_the_papers_logits_and_gradients(cell, attention, row
 def test_steps_of_any_size_equal_one_pass(cell, attention, rows, draw):
     """Rows go at their own pace, and now and then one is forked, or wound back."""
     net = network(cell, attention)
-    engine = RecurrentEngine(net, 64, Placement.choose(device="cpu", threads=1))
+    engine = RecurrentRunner(Weights(net, Placement.choose(device="cpu", threads=1)), 64)
     whole = [net(torch.tensor([source]), torch.tensor([target]))[0].detach().numpy() for source, target in rows]
     live = [(number, engine.start(np.array(source))) for number, (source, _) in enumerate(rows)]
     for turn in itertools.count():

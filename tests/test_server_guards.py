@@ -125,7 +125,7 @@ def test_a_body_is_limited_whether_it_states_its_length_or_not(site, monkeypatch
 
 def test_a_full_queue_refuses_at_once_and_recovers(site, monkeypatch):
     monkeypatch.setattr(limits, "REQUESTS", 1)
-    gate = Gate(monkeypatch, site.scheduler("llama").engine)
+    gate = Gate(monkeypatch, site.scheduler("llama").runner)
     with closing(site.send("/v1/completions", {})) as first:
         until(lambda: gate.calls)
         refused = site.ask("/v1/completions", {})

@@ -12,12 +12,13 @@ from tiny import random_ids
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import mirada
+from mirada.backends.cuda_graphs import CudaGraphs
+from mirada.backends.executable import NO_HOOKS
 from mirada.checkpoints import Checkpoint
 from mirada.decoding import Speculation
-from mirada.runtime import engine
-from mirada.runtime.graphs import Graphs
-from mirada.runtime.placement import Placement
-from mirada.tasks.loaded import Loaded
+from mirada.engine import runner
+from mirada.engine.placement import Placement
+from mirada.tasks.loaded import LoadedModel
 from mirada.tasks.routing import Named
 
 WRITERS = ["gpt2", "qwen2", "falcon-alibi", "t5", "bart"]
@@ -26,18 +27,18 @@ WRITERS = ["gpt2", "qwen2", "falcon-alibi", "t5", "bart"]
 def pretend_times(patch, draft):
     """A tiny model's real times would never make guessing worth it."""
     patch.setattr(Speculation, "_time", lambda _, what: {"plain": 1.0, "row": 0.02, "draft": draft}[what])
-    patch.setattr(engine, "SMALLEST_DRAFT", 0)
+    patch.setattr(runner, "SMALLEST_DRAFT", 0)
 
 
 def spy_on_steps(model):
     """Each step's number of wanted rows, negative for a draft."""
-    steps, step = [], model._loaded.engine.step
+    steps, step = [], model._loaded.runner.step
 
-    def spy(feeds, draft=False):
-        steps.append(-1 if draft else feeds[0].wanted)
-        return step(feeds, draft)
+    def spy(feeds, draft=False, hooks=NO_HOOKS):
+        steps.append(-1 if draft else feeds[0].logit_count)
+        return step(feeds, draft, hooks)
 
-    model._loaded.engine.step = spy
+    model._loaded.runner.step = spy
     return steps
 
 
@@ -56,7 +57,7 @@ def test_drafting_never_changes_the_result(saved, name, monkeypatch):
 
     check()
     assert -1 in steps and max(steps) > 4
-    assert model._loaded.engine.cache.slots_in_use == 0
+    assert model._loaded.runner.slots_in_use == 0
 
 
 def test_drafting_streams_stops_and_keeps_a_chats_cache_exact(saved, llama, monkeypatch):
@@ -91,7 +92,7 @@ def test_drafting_switches_itself_off(saved, monkeypatch, obstacle):
     pretend_times(monkeypatch, draft=1.0 if obstacle == "slow" else 0.1)
     model = mirada.load(saved("llama")[0])
     if obstacle == "memory":
-        monkeypatch.setattr(engine, "free_memory", lambda: 1000)
+        monkeypatch.setattr(runner, "free_memory", lambda: 1000)
     steps = spy_on_steps(model)
     model.generate("a", min_new_tokens=190, do_sample=True, seed=0)
     assert steps.count(-1) <= (12 if obstacle == "slow" else 0)
@@ -146,7 +147,7 @@ def test_an_int8_model_refuses_to_reload_a_checkpoint_that_changed(saved, llama,
 
 def on_pytorch(folder, precision="float32"):
     """The GPU's path, on the CPU."""
-    model = mirada.Model(Named(Loaded(Checkpoint(folder), Placement(precision, torch.device("cpu"), 1))))
+    model = mirada.Model(Named(LoadedModel(Checkpoint(folder), Placement(precision, torch.device("cpu"), 1))))
     assert model.network
     return model
 
@@ -162,7 +163,7 @@ def test_replayed_steps_give_the_same_tokens(saved, name):
         return traces[-1]
 
     model, prompts = on_pytorch(saved(name)[0]), [random_ids(n, n) for n in (3, 20, 70)]
-    model._loaded.engine.backend.graphs = Graphs(torch.device("cpu"), capture)
+    model._loaded.weights.backend.graphs = CudaGraphs(torch.device("cpu"), capture)
     for options in ({"min_new_tokens": 12}, {"num_beams": 3}):
         expected = mirada.load(saved(name)[0]).generate(prompts, max_new_tokens=12, **options)
         assert [g.token_ids for g in model.generate(prompts, max_new_tokens=12, **options)] == [
@@ -183,5 +184,7 @@ def test_t5_stays_finite_in_float16(saved, tmp_path):
     model, ids = mirada.load(saved("t5")[0]), random_ids(20)
     model.network.encoder.blocks[0].feed_forward.down.weight.data *= 3e4  # real T5s reach 1e5 here
     model.save(tmp_path / "loud")
-    exact, rough = model.logits(ids), on_pytorch(tmp_path / "loud", "float16").logits(ids)
-    assert np.linalg.norm(rough - exact) < 0.1 * np.linalg.norm(exact)
+    exact, narrow = model.logits(ids), on_pytorch(tmp_path / "loud", "float16")
+    eager = narrow.network(torch.tensor(ids), torch.tensor([0])).detach().numpy()
+    for rough in (narrow.logits(ids), eager):
+        assert np.linalg.norm(rough - exact) < 0.1 * np.linalg.norm(exact)

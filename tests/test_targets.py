@@ -16,10 +16,10 @@ TARGETS = {
 }
 ASSEMBLY = """
 import numba, sys
-from mirada.ops.cpu import attention, compiler, linear, target
+from mirada.kernels import attention, formats, jit, linear, target
 print(target.TARGET.name)
 for kernel in (linear.linear_kernel(sys.argv[1]), attention.ATTEND):
-    print(numba.cfunc("void(i8, i8, i8, i8, i8)", **compiler.OPTIONS)(kernel.task)._library.get_asm_str())
+    print(numba.cfunc("void(i8, i8, i8, i8, i8)", **jit.OPTIONS)(kernel.task)._library.get_asm_str())
 """
 on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 processor")
 

@@ -18,7 +18,7 @@ import mirada
 from mirada import Generation, InputError, catalogue
 from mirada.inputs import languages
 from mirada.inputs.images import open_image
-from mirada.tasks import reading, rewrite, routing
+from mirada.tasks import encoding, rewrite, routing
 
 ENGLISH = "The kettle arrived late, but it works very well and I like it."
 SPANISH = "La tetera llegó tarde, pero funciona muy bien y me gusta mucho."
@@ -207,10 +207,10 @@ def test_entities_and_answers_are_slices_of_the_text(small, text):
 
 @given(st.integers(0, 300), st.integers(1, 70))
 def test_windows_cover_every_token_once(length, room):
-    windows, tokens = list(reading.overlapping(length, room)), list(range(length))
+    windows, tokens = list(encoding.overlapping(length, room)), list(range(length))
     assert [token for _, first, last in windows for token in range(first, last)] == tokens
     assert all(start <= first and last <= start + room for start, first, last in windows)
-    chunks = reading.chunks(tokens, room)
+    chunks = encoding.chunks(tokens, room)
     assert [token for chunk in chunks for token in chunk] == tokens and max(map(len, chunks)) <= room
 
 

@@ -139,12 +139,17 @@ def test_tracing_leaves_the_model_on_the_kernels_and_its_results_alone(saved):
     assert not any(module._forward_hooks for module in network.modules())
 
 
-def test_16_bit_and_8_bit_models_are_traced_in_float32(saved, tmp_path):
+def test_a_16_bit_model_is_traced_in_float32(saved, tmp_path):
     shutil.copytree(saved("gpt2")[0], tmp_path, dirs_exist_ok=True)
     hf.GPT2LMHeadModel.from_pretrained(tmp_path, dtype=torch.bfloat16).save_pretrained(tmp_path)
-    for precision in ("float32", "int8"):
-        trace = mirada.load(tmp_path, precision=precision).trace(random_ids(20))
-        assert_same_attention(trace, eager(hf.GPT2LMHeadModel, tmp_path), input_ids=random_ids(20))
+    trace = mirada.load(tmp_path).trace(random_ids(20))
+    assert_same_attention(trace, eager(hf.GPT2LMHeadModel, tmp_path), input_ids=random_ids(20))
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_a_trace_has_the_very_bits_that_the_model_computes(saved, precision):
+    model = mirada.load(saved("gpt2")[0], precision=precision)
+    np.testing.assert_array_equal(model.trace(random_ids(20)).logits(), model.logits(random_ids(20)))
 
 
 def test_a_translation_without_a_target_is_the_models_own(saved):

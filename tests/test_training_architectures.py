@@ -46,11 +46,11 @@ def test_a_saved_model_computes_what_training_did(tmp_path, task, kind):
     objective, model = trained(task, data, tmp_path, tokenizer="char", context=200, **KINDS[kind], **languages)
     samples = [objective.train.draw(number, 0) for number in range(objective.train.count)]
     with torch.no_grad():
-        rows, ops = objective.forward(objective.network.hidden if task == "mlm" else objective.network.decode, samples)
-        rows = objective.model.heads["words"](rows, ops=ops) if task == "mlm" else rows
+        head = objective.model.heads["words"] if task == "mlm" else objective.next_token_logits
+        rows = head(objective.hidden_states(samples))
     for sample, expected in zip(samples, rows.split([len(each.labels) for each in samples]), strict=True):
         logits = model.logits(sample.source[0], sample.inputs[0]) if sample.source else model.logits(sample.inputs[0])
-        np.testing.assert_allclose(logits[sample.wanted] if task == "mlm" else logits, expected, atol=2e-4)
+        np.testing.assert_allclose(logits[sample.output_rows] if task == "mlm" else logits, expected, atol=2e-4)
 
     assert model.info()["attention"] == kind
     model.save(tmp_path / "again")

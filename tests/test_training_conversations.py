@@ -52,7 +52,7 @@ def learnt(saved, tmp_path):
         objective = lessons.objective("chat", tmp_path / name, tmp_path / "cache", model=start)
         tokenizer, texts = objective.model.tokenizer, []
         for sample in (objective.train.draw(number, 0) for number in range(objective.train.count)):
-            ids, targets = [*sample.inputs[0].tolist(), int(sample.labels[-1])], set((sample.wanted + 1).tolist())
+            ids, targets = [*sample.inputs[0].tolist(), int(sample.labels[-1])], set((sample.output_rows + 1).tolist())
             pieces = ["¶" if token in tokenizer.special_ids else tokenizer.piece(token) for token in ids]
             texts.append("".join(f"«{p}»" if at in targets else p for at, p in enumerate(pieces)).replace("»«", ""))
         return " | ".join(texts)

@@ -158,7 +158,7 @@ def test_each_token_of_each_reply_is_learnt_once_and_no_other(chat, tmp_path_fac
     learnt = chat.model.tokenizer.decode(np.concatenate([each.labels for each in samples]), special_tokens=True)
     assert learnt == "".join(said.upper() + "</s>" for _, said in turns)
     for each in samples:
-        assert len(each.inputs[0]) <= 24 and (each.inputs[0][each.wanted[:-1] + 1] == each.labels[:-1]).all()
+        assert len(each.inputs[0]) <= 24 and (each.inputs[0][each.output_rows[:-1] + 1] == each.labels[:-1]).all()
 
 
 def test_a_long_text_is_learnt_whole_unless_truncated(tmp_path, saved, capsys):

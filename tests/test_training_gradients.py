@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 
 import mirada
-from mirada.ops.unpadded import Sequences, UnpaddedOps
 from mirada.training.optimiser import orthogonalised
+from mirada.training.unpadded import Layout, Sequences, laid_out, remove_padding
 
 
 def gradients(task, data, cache, **options):
@@ -52,7 +52,7 @@ def test_unpadded_gradients_match_transformers(tmp_path, saved, task, start):
     ids, labels = padded([each.inputs[0] for each in samples], 3), []
     for each in samples:
         labels.append(torch.full((len(each.inputs[0]),), -100))
-        labels[-1][slice(None) if each.wanted is None else each.wanted] = torch.tensor(each.labels)
+        labels[-1][slice(None) if each.output_rows is None else each.output_rows] = torch.tensor(each.labels)
     read = [(each.source or each.inputs)[0] for each in samples]
     more = {"decoder_input_ids": ids} if samples[0].source else {}
     model = type(saved(start)[1]).from_pretrained(saved(start)[0])
@@ -102,7 +102,9 @@ def test_padding_is_undone(lengths):
 @given(st.floats(0.01, 0.9))
 def test_dropout_keeps_the_mean(rate):
     torch.manual_seed(0)
-    dropped = UnpaddedOps(Sequences([1], torch.device("cpu"))).dropout(torch.ones(301, 333), rate)
+    remove_padding(layer := torch.nn.Dropout(rate))
+    with laid_out(Layout(Sequences([301], torch.device("cpu")))):
+        dropped = layer(torch.ones(301, 333))
     assert (dropped == 0).float().mean() == pytest.approx(rate, abs=0.01)
     assert dropped.mean() == pytest.approx(1, abs=0.05)
 

@@ -1,17 +1,19 @@
 """`load`, and the `Model` that it returns."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from mirada.checkpoints import Checkpoint
+from mirada.engine import hooks
+from mirada.engine.placement import Placement
 from mirada.errors import InputError
 from mirada.inputs import languages
 from mirada.inputs.tokenizer import Tokenizer
-from mirada.runtime.placement import Placement
 from mirada.storage import as_path
 from mirada.tasks import (
     answer,
@@ -30,13 +32,13 @@ from mirada.tasks import (
     translate,
 )
 from mirada.tasks.generate import Stream
-from mirada.tasks.loaded import Loaded
+from mirada.tasks.loaded import LoadedModel
 from mirada.tasks.prompts import check_kinds, is_batch, one_or_many, paired, unpaired
 from mirada.tasks.routing import Defaults, Named, Work
 
 if TYPE_CHECKING:
-    from mirada.looking.explanation import Explanation
-    from mirada.looking.trace import Trace
+    from mirada.interpret.explanation import Explanation
+    from mirada.interpret.trace import Trace
     from mirada.views.diagram_view import Diagram
     from mirada.views.positions_view import Positions
 
@@ -60,7 +62,7 @@ def load(
     check_kinds(language=language, revision=revision)
     placement = Placement.choose(precision, device, threads)
     if isinstance(name, str | os.PathLike):
-        return Model(Named(Loaded(Checkpoint(name, revision), placement), language and languages.code(language)))
+        return Model(Named(LoadedModel(Checkpoint(name, revision), placement), language and languages.code(language)))
     if name is not None or task is None or revision is not None:
         raise InputError('Give a model\'s name or folder, or only a task, as in load(task="classify")')
     return Model(Defaults(task, language, placement))
@@ -95,7 +97,7 @@ class Model:
         """A `Generation`. The languages can be left out where the model has only one pair."""
         check_kinds(source=source, target=target)
 
-        def work(model: Loaded, many: list[Any], language: str | None) -> Any:
+        def work(model: LoadedModel, many: list[Any], language: str | None) -> Any:
             return translate.translate(model, many, language, target or self._models.target, options)
 
         return one_or_many(text, lambda many: self._models.run("translate", many, work, source, target), ids=False)
@@ -122,7 +124,7 @@ class Model:
         if hypothesis is not None and labels is None:
             raise InputError("hypothesis needs labels to put in it; to test one claim, classify the pair of texts")
 
-        def work(model: Loaded, many: list[Any], language: str | None) -> Any:
+        def work(model: LoadedModel, many: list[Any], language: str | None) -> Any:
             if labels is None:
                 return classify.classify(model, many, multi_label, truncate)
             usual = classify.HYPOTHESES.get(language or "en", classify.HYPOTHESES["en"])
@@ -197,16 +199,26 @@ class Model:
         An encoder-decoder writes its own `target` unless given one. `layers` are those to keep, and `off` lists the
         heads to switch off, each as (layer, head), or for an encoder-decoder as (kind, layer, head).
         """
-        from mirada.looking.tracing import trace
+        from mirada.interpret.tracing import trace
 
         return trace(self._models.for_input(text), text, target, layers, off)
+
+    def hook(self, name: str, function: Callable[[torch.Tensor], Any]) -> AbstractContextManager[None]:
+        """Inside a `with` block, call `function` on the output [token, width] of the module with this path.
+
+        It returns a replacement, or None. The paths are those of `network.named_modules()`.
+        """
+        if not callable(function):
+            raise InputError(f"A hook is a function of one tensor, not {repr(function)[:60]}")
+        hooks.check_path(self._loaded.network, name)
+        return hooks.hooked(self._loaded.weights, {name: function})
 
     def explain(self, prompt: Any, *, compare: Any = True, top: int = 10, **options: Any) -> "Explanation":
         """What `generate` does at each step, with the `top` candidates; 40 steps unless the options give a length.
 
         `compare` adds the other two of greedy decoding, beams and sampling, or a run for each of a list of options.
         """
-        from mirada.looking.explain import explain
+        from mirada.interpret.explain import explain
 
         return self._models.run(
             "generate", [prompt], lambda model, *_: [explain(model, prompt, options, compare, top)]
@@ -214,13 +226,13 @@ class Model:
 
     def positions(self, n: int | None = None, *, dimensions: Any = None) -> "Positions":
         """A view of how the model tells its first n positions apart, with curves for some `dimensions`."""
-        from mirada.looking.parts import positions
+        from mirada.interpret.parts import positions
 
         return positions(self._loaded, n, dimensions)
 
     def diagram(self) -> "Diagram":
         """A view of the model's blocks and their sizes. It prints as text, too."""
-        from mirada.looking.parts import diagram
+        from mirada.interpret.parts import diagram
 
         return diagram(self._loaded)
 
@@ -244,19 +256,19 @@ class Model:
     @property
     def network(self) -> torch.nn.Module:
         """The plain module. Edits to it can't be detected, so the model now runs on PyTorch, until `freeze`."""
-        self._loaded.engine.thaw()
+        self._loaded.weights.thaw()
         return self._loaded.network
 
     def freeze(self) -> "Model":
         """Pack the network's present weights, and go back to the CPU kernels."""
-        self._loaded.engine.freeze()
+        self._loaded.weights.freeze()
         return self
 
     def __repr__(self) -> str:
         return f"<mirada.Model {self._models}>"
 
     @property
-    def _loaded(self) -> Loaded:
+    def _loaded(self) -> LoadedModel:
         return self._models.main
 
     def _each(self, task: str, inputs: Any, work: Work) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from mirada.checkpoints import hub
 from mirada.checkpoints.config import Config
@@ -80,17 +81,17 @@ class Checkpoint:
     def _build(self, is_new: IsNew = lambda entry, stored: False) -> None:
         self.config.tensors = self._tensors
         try:
-            with torch.device("meta"):
-                self.design = efficient.with_attention(reader_for(self.config)(self.config), self.config)
+            with torch.device("meta"), _Uninitialised():
+                self.spec = efficient.with_attention(reader_for(self.config)(self.config), self.config)
         except InputError as error:
             raise CheckpointError(f"config.json describes an impossible network. {error}") from None
-        self.network = self.design.network
+        self.network = self.spec.network
         _detach_from_meta(self.network)
         self._new: list[Entry] = []
         self._sources = self._match(is_new)
         self._entry_of = {parameter: entry for entry in self._sources for parameter in entry.parameters(self.network)}
         unused = self._tensors.shapes.keys() - self._sources.values()
-        carried = (name for name in unused if any(part in name for part in self.design.carried))
+        carried = (name for name in unused if any(part in name for part in self.spec.carried))
         self._carried = {name: self._tensors.read(name).clone() for name in carried}
 
     @property
@@ -138,7 +139,7 @@ class Checkpoint:
 
     def tensors(self, values: Callable[[nn.Parameter], Tensor]) -> Iterator[tuple[str, Tensor]]:
         """As they are saved. A model that came without a head has no prefix in its names, until it gets one."""
-        prefix = self.design.prefix
+        prefix = self.spec.prefix
         bare = not any(name.startswith(prefix) for name in self._sources.values())
         for entry in [*self._sources, *self._new]:
             name = entry.name.removeprefix(prefix) if bare and not self._new else entry.name
@@ -153,10 +154,10 @@ class Checkpoint:
 
     def _match(self, is_new: IsNew) -> dict[Entry, str]:
         """The stored tensor for each entry that is to be loaded."""
-        prefix = self.design.prefix
+        prefix = self.spec.prefix
         stored = {_plain_name(name, prefix): name for name in self._tensors.shapes}
         aliases: dict[nn.Parameter, list[Entry]] = {}
-        for entry in entries(self.design.table, self.network):
+        for entry in entries(self.spec.table, self.network):
             aliases.setdefault(entry.parameters(self.network)[0], []).append(entry)
 
         sources = {}
@@ -174,7 +175,7 @@ class Checkpoint:
                 if name != first and self._untie(entry, group[0], name, first):
                     sources[entry] = name
 
-        numbered = name_pattern(*(_plain_name(row, prefix) for row in self.design.table if "{}" in row))
+        numbered = name_pattern(*(_plain_name(row, prefix) for row in self.spec.table if "{}" in row))
         if extra := next(filter(numbered.fullmatch, stored), None):
             raise CheckpointError(f"{self.name} has a tensor {stored[extra]} that its config.json leaves no place for")
         return sources
@@ -197,6 +198,13 @@ class Checkpoint:
         setattr(module, attribute, nn.Parameter(getattr(module, attribute).data))
         self.config.values["tie_word_embeddings"] = False
         return True
+
+
+class _Uninitialised(TorchFunctionMode):
+    """Drawing first values for a meta tensor would import much of PyTorch, which takes a second."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return kwargs["tensor"] if getattr(func, "__module__", None) == "torch.nn.init" else func(*args, **kwargs or {})
 
 
 def _read_config(folder: Path) -> Config:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import mirada
-from mirada.cli import looking_commands as looking
+from mirada.cli import interpret_commands as looking
 from mirada.cli import reading_commands as reading
 from mirada.cli import writing_commands as writing
 from mirada.cli.chat_command import chat

@@ -56,14 +56,14 @@ def _draw(output: OutputFlags, model: ModelFlags) -> None:
 def _without_weights(flags: ModelFlags) -> "Model":
     """So that a model too large for this machine can still be described."""
     from mirada.checkpoints import Checkpoint
+    from mirada.engine.placement import Placement
     from mirada.model import Model
-    from mirada.runtime.placement import Placement
-    from mirada.tasks.loaded import Loaded
+    from mirada.tasks.loaded import LoadedModel
     from mirada.tasks.routing import Named
 
     assert flags.model
     placement = Placement.choose(flags.precision, flags.device, flags.threads)
-    return Model(Named(Loaded(Checkpoint(flags.model, flags.revision), placement, weights=False)))
+    return Model(Named(LoadedModel(Checkpoint(flags.model, flags.revision), placement, weights=False)))
 
 
 def _installation(language: str | None) -> dict[str, Any]:
@@ -71,8 +71,8 @@ def _installation(language: str | None) -> dict[str, Any]:
 
     from mirada import catalogue, machine
     from mirada.inputs.languages import code
-    from mirada.ops.cpu.compiler import cache_folder
-    from mirada.ops.cpu.target import TARGET
+    from mirada.kernels.jit import cache_folder
+    from mirada.kernels.target import TARGET
 
     def default(task: str) -> str:
         unstated = None if task in catalogue.ONE_SPACE else "en"

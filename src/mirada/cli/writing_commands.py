@@ -77,7 +77,7 @@ def generate(
 def _explain(
     inputs: InputFlags, output: OutputFlags, model: ModelFlags, options: dict[str, Any], prompt: str | None
 ) -> None:
-    from mirada.looking.terminal import explained
+    from mirada.interpret.terminal import explained
 
     saves_view(output)
     prompt = one_text(prompt, inputs.input, inputs.encoding)

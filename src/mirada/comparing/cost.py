@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from mirada import nn
+from mirada.backends.pytorch import torch_threads
 from mirada.comparing.measuring import peak_bytes, seconds
 from mirada.comparing.result import Chart, Comparison
+from mirada.engine.placement import Placement
 from mirada.errors import InputError
+from mirada.kernels.target import TARGET
 from mirada.machine import free_memory, reusing_memory, size
-from mirada.ops.cpu.target import TARGET
-from mirada.runtime.backends import torch_threads
-from mirada.runtime.placement import Placement
 from mirada.tables.rows import tell
 
 LENGTHS = (256, 512, 1024, 2048, 4096, 8192, 16_384)

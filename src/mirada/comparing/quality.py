@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from mirada.comparing.result import Chart, Comparison
-from mirada.comparing.shopping import shopping_lists
+from mirada.comparing.synthetic_translation import shopping_lists
+from mirada.engine.placement import Placement
 from mirada.errors import InputError
 from mirada.evaluation import Example, metrics
 from mirada.model import Model, load
-from mirada.runtime.placement import Placement
 from mirada.tables.rows import tell
 from mirada.training.objectives.examples import FEWEST_TO_HOLD_OUT
 from mirada.training.objectives.rewriting import Translate

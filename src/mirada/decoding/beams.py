@@ -4,19 +4,18 @@ from functools import reduce
 
 import numpy as np
 
-from mirada.decoding.rules import only_bans
-from mirada.decoding.search import Branch, Search
-from mirada.decoding.shaping import shape
+from mirada.decoding.logits_processors import only_bans, warp
+from mirada.decoding.request import Request, Sequence
 from mirada.decoding.text import TextStream
-from mirada.ops.cpu import select
+from mirada.kernels import select
 
-Candidate = tuple[float, Branch, int]  # the summed log-probability, the parent and the token
+Candidate = tuple[float, Sequence, int]  # the summed log-probability, the parent and the token
 
 
-class BeamSearch(Search):
+class BeamSearch(Request):
     def advance(self, logits: np.ndarray, normalisers: np.ndarray) -> None:
         beams, length = self.options.num_beams, len(self.live[0].ids) + 1
-        survivors: list[Branch] = []
+        survivors: list[Sequence] = []
         for rank, (score, parent, token) in enumerate(self.candidates(logits, normalisers)):
             if len(survivors) == beams:
                 break
@@ -24,16 +23,16 @@ class BeamSearch(Search):
             text = parent.text.push(token) if self.options.stop else parent.text
             reason = self._finish_reason(token, text, length)
             if reason is None or rank < beams:
-                child = Branch(np.concatenate((parent.ids, [token])), text, parent.state, score, reason)
+                child = Sequence(np.concatenate((parent.ids, [token])), text, parent.cache, score, reason)
                 (survivors if reason is None else self.results).append(child)
                 if reason:
                     child.score = self._penalised(score, length)
         self.results = sorted(self.results, key=lambda result: -result.score)[:beams]
 
-        if not survivors and not self.results:  # the rules banned every token
+        if not survivors and not self.results:  # the options banned every token
             self.results = [self._ended(old) for old in self.live]
         if survivors and self._could_improve(survivors[0]):
-            self._hand_down_states(survivors)
+            self._hand_down_caches(survivors)
             return
         self.close()
         del self.results[self.options.num_return_sequences :]
@@ -48,13 +47,13 @@ class BeamSearch(Search):
         if options.do_sample or not only_bans(options):  # these act on log-probabilities
             logits -= normalisers.astype(np.float32)[:, None]
             normalisers = np.zeros(len(live))
-        for branch, scores in zip(live, logits, strict=True):
-            self.apply_rules(scores, branch.ids)
+        for sequence, scores in zip(live, logits, strict=True):
+            self.process_logits(scores, sequence.ids)
         if options.do_sample:
             return self._draw(logits, per_beam * options.num_beams, per_beam)
         if options.renormalize_logits:
             normalisers = select.log_sum_exps(logits, 1)
-        offsets = [branch.score for branch in live] - normalisers
+        offsets = [sequence.score for sequence in live] - normalisers
         places, totals = select.best_of_rows(logits, offsets, per_beam * options.num_beams)
         pairs = (divmod(place, logits.shape[1]) for place in places.tolist())
         return [(total, live[beam], token) for total, (beam, token) in zip(totals.tolist(), pairs, strict=True)]
@@ -62,28 +61,28 @@ class BeamSearch(Search):
     def _draw(self, logits: np.ndarray, count: int, at_least: int) -> list[Candidate]:
         """Taking the best after adding Gumbel noise is drawing without replacement."""
         found: list[tuple[float, Candidate]] = []
-        for beam, (branch, scores) in enumerate(zip(self.live, logits, strict=True)):
+        for beam, (sequence, scores) in enumerate(zip(self.live, logits, strict=True)):
             if scores.max() == -np.inf:
                 continue
-            tokens, _ = shape(scores, self.options, at_least)
+            tokens, _ = warp(scores, self.options, at_least)
             gains = scores[tokens] / np.float32(max(self.options.temperature, 1e-20))
             if self.options.renormalize_logits:
                 gains -= np.float32(select.log_sum_exp(gains))
-            luck = -np.log(select.noise(tokens, self.seed, beam, len(branch.ids)))
+            luck = -np.log(select.noise(tokens, self.seed, beam, len(sequence.ids)))
             for drawn in select.best(gains + luck, count):
-                total = branch.score + float(gains[drawn])
-                found.append((total + luck[drawn], (total, branch, int(tokens[drawn]))))
+                total = sequence.score + float(gains[drawn])
+                found.append((total + luck[drawn], (total, sequence, int(tokens[drawn]))))
         luckiest = sorted(found, key=lambda each: -each[0])[:count]
         return sorted((candidate for _, candidate in luckiest), key=lambda candidate: -candidate[0])
 
-    def _ended(self, beam: Branch) -> Branch:
+    def _ended(self, beam: Sequence) -> Sequence:
         score = self._penalised(beam.score, len(beam.ids))
-        return Branch(beam.ids, beam.text, beam.state, score, self._dead_end(beam.ids))
+        return Sequence(beam.ids, beam.text, beam.cache, score, self._dead_end(beam.ids))
 
     def _penalised(self, score: float, length: int) -> float:
         return float(score / max(1, length - self.prompt_length) ** self.options.length_penalty)
 
-    def _could_improve(self, best: Branch) -> bool:
+    def _could_improve(self, best: Sequence) -> bool:
         options = self.options
         if len(self.results) < options.num_beams:
             return True
@@ -92,12 +91,12 @@ class BeamSearch(Search):
         length = self.limit if options.early_stopping == "never" and options.length_penalty > 0 else len(best.ids)
         return self._penalised(best.score, length) > self.results[-1].score
 
-    def _hand_down_states(self, children: list[Branch]) -> None:
-        """A beam's first child takes its state, and its other children fork it."""
-        unclaimed = {id(parent.state): parent.state for parent in self.live}
+    def _hand_down_caches(self, children: list[Sequence]) -> None:
+        """A beam's first child takes its cache, and its other children fork it."""
+        unclaimed = {id(parent.cache): parent.cache for parent in self.live}
         for child in children:
-            if unclaimed.pop(id(child.state), None) is None:
-                child.state = child.state.fork()
-        for state in unclaimed.values():
-            state.release()
+            if unclaimed.pop(id(child.cache), None) is None:
+                child.cache = child.cache.fork()
+        for cache in unclaimed.values():
+            cache.release()
         self.live = children

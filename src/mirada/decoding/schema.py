@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from mirada.decoding.request import shared_length
 from mirada.decoding.schema_exactness import escapes, make_exact
-from mirada.decoding.search import shared_length
 from mirada.errors import InputError
 
 # Free white space would let a small model write blank lines until the length limit.

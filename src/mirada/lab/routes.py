@@ -15,8 +15,8 @@ from pydantic import BaseModel, Field
 from mirada import views
 from mirada.decoding.options import SAMPLING, Options
 from mirada.errors import InputError, MiradaError
-from mirada.looking.choices import layer_numbers
-from mirada.looking.explanation import Explanation
+from mirada.interpret.choices import layer_numbers
+from mirada.interpret.explanation import Explanation
 from mirada.model import Model
 from mirada.server import TokenAccess, new_application
 from mirada.views import page

@@ -1,65 +1,92 @@
-"""The Transformer, written once. Every layer is an ordinary `torch.nn.Module` on tensors [..., token, width].
+"""The Transformer, in ordinary PyTorch. Tensors are [..., token, width], where ... is usually the batch.
 
-Read it beside "Attention Is All You Need" (Vaswani et al. 2017), in this order: dot_product (section 3.2.1),
-multi_head (3.2.2), layers (3.3), embeddings (3.4), positions (3.5), block and stack (3.1), networks (figure 1).
-`recurrent` has the models that it replaced.
+Read it beside "Attention Is All You Need" (Vaswani et al. 2017), in this order:
 
-A layer's `ops` argument says how its arithmetic is done. The default is plain PyTorch; a loaded model passes the CPU
-kernels down the very same code.
+    multi_head.py     equation 1, the attention formula (section 3.2.1), and multi-head attention (3.2.2)
+    feed_forward.py   equation 2 (3.3)
+    block.py          residual connections and norms, and the stack of N blocks (3.1)
+    embeddings.py     from tokens to vectors and back (3.4), and the positional encoding (3.5)
+    networks.py       the paper's Transformer (figure 1), GPT and BERT, assembled
+
+The paper's d_model is `width` here, h is `heads`, d_k and d_v are `head_size`, d_ff is `hidden`, and N is `layers`.
+`context` is the most tokens in a sequence. Lines marked "later" came after the paper; skip them on a first reading.
+
+The other files can wait:
+
+    heads.py          task heads, which turn an encoder's output into labels
+    positions.py      rotary positions, and positions as a bias on the scores
+    variants.py       the parts that one family of models does its own way
+    functional.py     attention as a function of arrays, also sparse or linear
+    detection.py      DETR, which finds objects in pictures
+    recurrent.py      the models that the Transformer replaced
+
+A loaded model runs this very code: `mirada.compiler` traces it once, and hands the result to the CPU kernels.
 """
 
-from mirada.nn.block import Block, add_and_norm
+from torch.nn import Embedding, LayerNorm, Linear, RMSNorm
+
+from mirada.nn.block import Block, PostNormBlock, Stack
 from mirada.nn.detection import Detector, ResNet
-from mirada.nn.dot_product import attention, linear_attention
-from mirada.nn.embeddings import MaskDroppingEmbedding, PaddingAwareEmbedding, PatchEmbedding, TokenEmbedding
-from mirada.nn.heads import Head, output_layer
-from mirada.nn.layers import Embedding, FeedForward, LayerNorm, Linear, RMSNorm
-from mirada.nn.multi_head import MultiHeadAttention, use_attention
-from mirada.nn.networks import Encoder, EncoderDecoder, LanguageModel, RereadingClassifier, Transformer
-from mirada.nn.positions import (
+from mirada.nn.embeddings import (
     LearnedPositions,
-    LinearBias,
-    RelativeBias,
-    RotaryPositions,
     SinusoidalPositions,
+    TokenEmbedding,
+    output_layer,
     positional_encoding,
-    rotary_frequencies,
 )
+from mirada.nn.feed_forward import FeedForward, GatedFeedForward
+from mirada.nn.functional import attention, linear_attention, use_attention
+from mirada.nn.heads import Dense, Head
+from mirada.nn.multi_head import DotProductAttention, MultiHeadAttention, scaled_dot_product_attention
+from mirada.nn.networks import BERT, GPT, Transformer
+from mirada.nn.positions import ALiBi, RelativeBias, RotaryPositions, rotary_frequencies
 from mirada.nn.recurrent import RecurrentEncoderDecoder
-from mirada.nn.stack import Stack
+from mirada.nn.variants import (
+    BartClassifier,
+    EsmEmbedding,
+    LayerScaleBlock,
+    ParallelBlock,
+    PatchEmbedding,
+    RobertaEmbedding,
+)
 
 __all__ = [
+    "BERT",
+    "GPT",
+    "ALiBi",
+    "BartClassifier",
     "Block",
+    "Dense",
     "Detector",
+    "DotProductAttention",
     "Embedding",
-    "Encoder",
-    "EncoderDecoder",
+    "EsmEmbedding",
     "FeedForward",
+    "GatedFeedForward",
     "Head",
-    "LanguageModel",
     "LayerNorm",
+    "LayerScaleBlock",
     "LearnedPositions",
     "Linear",
-    "LinearBias",
-    "MaskDroppingEmbedding",
     "MultiHeadAttention",
-    "PaddingAwareEmbedding",
+    "ParallelBlock",
     "PatchEmbedding",
+    "PostNormBlock",
     "RMSNorm",
     "RecurrentEncoderDecoder",
     "RelativeBias",
-    "RereadingClassifier",
     "ResNet",
+    "RobertaEmbedding",
     "RotaryPositions",
     "SinusoidalPositions",
     "Stack",
     "TokenEmbedding",
     "Transformer",
-    "add_and_norm",
     "attention",
     "linear_attention",
     "output_layer",
     "positional_encoding",
     "rotary_frequencies",
+    "scaled_dot_product_attention",
     "use_attention",
 ]

@@ -1,76 +1,98 @@
-"""One layer of an encoder or a decoder."""
+"""A block is one layer of an encoder or a decoder, and a stack is N blocks in a row (section 3.1)."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from mirada.nn.layers import FeedForward, parameter
-from mirada.nn.multi_head import MultiHeadAttention
-from mirada.ops import PLAIN, Ops, Rows, ScoreBias
-
-
-def add_and_norm(
-    x: Rows, sublayer: Callable[..., Rows], norm: Callable[..., Rows], norm_first: bool = False, ops: Ops = PLAIN
-) -> Rows:
-    """norm(x + sublayer(x)) as in 2017, or x + sublayer(norm(x)), which trains more easily in deep stacks."""
-    if norm_first:
-        return sublayer(norm(x, ops=ops), plus=x, ops=ops)
-    return norm(sublayer(x, plus=x, ops=ops), ops=ops)
+from mirada.efficient_attention import ScoreBias
 
 
 class Block(nn.Module):
-    """Self-attention, then cross-attention if there is any, then a feed-forward network, each with add-and-norm.
+    """Each sublayer reads x through a norm, and adds its result to x, as in GPT-2 and most models since.
 
-    `norm` makes each of the norms. In a `parallel` block, attention and the feed-forward network both read the block's
-    input, through a norm each or one `shared_norm`. With `layer_scale`, learned vectors multiply their outputs.
+    The paper's own order is `PostNormBlock`, below. In both, each sublayer ends with its own dropout (section 5.4).
+    Only the decoder of an encoder-decoder has `cross_attention`, with which it reads `memory`, the encoder's output.
     """
 
     def __init__(
         self,
-        attention: MultiHeadAttention,
-        feed_forward: FeedForward,
-        norm: Callable[[], nn.Module],
-        *,
-        cross_attention: MultiHeadAttention | None = None,
-        norm_first: bool = False,
-        parallel: bool = False,
-        shared_norm: bool = False,
-        layer_scale: bool = False,
+        width: int,
+        attention: nn.Module,
+        feed_forward: nn.Module,
+        cross_attention: nn.Module | None = None,
+        norm: Callable[[int], nn.Module] = nn.LayerNorm,
     ) -> None:
         super().__init__()
-        self.attention_norm, self.attention = norm(), attention
-        self.cross_attention_norm, self.cross_attention = norm() if cross_attention else None, cross_attention
-        self.feed_forward_norm, self.feed_forward = None if parallel and shared_norm else norm(), feed_forward
-        width = len(attention.output.weight)
-        self.attention_scale = parameter(width, mean=1.0) if layer_scale else None
-        self.feed_forward_scale = parameter(width, mean=1.0) if layer_scale else None
-        self.norm_first, self.parallel = norm_first, parallel
+        self.attention_norm = norm(width)
+        self.attention = attention
+        self.cross_attention_norm: Any = norm(width) if cross_attention else None
+        self.cross_attention = cross_attention
+        self.feed_forward_norm = norm(width)
+        self.feed_forward = feed_forward
 
     def forward(
         self,
-        x: Rows,
-        memory: Rows = None,
-        *,
-        bias: ScoreBias | None = None,
-        places: Rows = None,
-        memory_places: Rows = None,
-        last: bool = False,
-        ops: Ops = PLAIN,
-    ) -> Rows:
-        """No later attention reads the `last` block's output, so it drops unwanted rows as early as it can."""
-        attention = partial(self.attention, bias=bias, places=places, times=self.attention_scale)
-        feed_forward = partial(self.feed_forward, times=self.feed_forward_scale)
-        if self.parallel:
-            normed = self.attention_norm(x, ops=ops)
-            other = self.feed_forward_norm(x, ops=ops) if self.feed_forward_norm else normed
-            x = feed_forward(other, plus=attention(normed, plus=x, ops=ops), ops=ops)
-            return ops.wanted(x) if last else x
+        x: Tensor,
+        mask: Tensor | None = None,
+        score_bias: ScoreBias | None = None,
+        memory: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+    ) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), mask=mask, score_bias=score_bias)
+        if self.cross_attention is not None:
+            x = x + self.cross_attention(self.cross_attention_norm(x), memory=memory, mask=memory_mask)
+        x = x + self.feed_forward(self.feed_forward_norm(x))
+        return x
 
-        x = add_and_norm(x, attention, self.attention_norm, self.norm_first, ops)
-        if self.cross_attention and self.cross_attention_norm:
-            cross_attention = partial(self.cross_attention, memory=memory, places=places, memory_places=memory_places)
-            x = add_and_norm(x, cross_attention, self.cross_attention_norm, self.norm_first, ops)
-        x = ops.wanted(x) if last else x
-        assert self.feed_forward_norm
-        return add_and_norm(x, feed_forward, self.feed_forward_norm, self.norm_first, ops)
+
+class PostNormBlock(Block):
+    """LayerNorm(x + Sublayer(x)): the order of the paper and of BERT. Deep stacks of these are harder to train."""
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        score_bias: ScoreBias | None = None,
+        memory: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+    ) -> Tensor:
+        x = self.attention_norm(x + self.attention(x, mask=mask, score_bias=score_bias))
+        if self.cross_attention is not None:
+            x = self.cross_attention_norm(x + self.cross_attention(x, memory=memory, mask=memory_mask))
+        x = self.feed_forward_norm(x + self.feed_forward(x))
+        return x
+
+
+class Stack(nn.Module):
+    """An encoder or a decoder: an embedding, the blocks, and a last `norm` if the blocks don't end with one.
+
+    Later: a few models tell positions apart with a `score_bias` inside attention; see positions.py.
+    """
+
+    def __init__(
+        self,
+        embedding: nn.Module,
+        blocks: Iterable[nn.Module],
+        norm: nn.Module | None = None,
+        score_bias: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.embedding: Any = embedding
+        self.score_bias = score_bias
+        self.blocks: Any = nn.ModuleList(blocks)
+        self.norm = norm
+
+    def forward(
+        self,
+        *inputs: Tensor,
+        mask: Tensor | None = None,
+        memory: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+    ) -> Tensor:
+        """`inputs` are the embedding's, usually just the token ids [..., token]. Masks are 0 at padding."""
+        x = self.embedding(*inputs, mask=mask)  # [..., token, width]
+        score_bias = None if self.score_bias is None else self.score_bias()  # one table, shared by all blocks
+        for block in self.blocks:
+            x = block(x, mask=mask, score_bias=score_bias, memory=memory, memory_mask=memory_mask)
+        return x if self.norm is None else self.norm(x)

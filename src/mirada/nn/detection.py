@@ -1,5 +1,6 @@
 """DETR (Carion et al. 2020): a convolutional network sees the picture, and an encoder-decoder finds objects in it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,11 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mirada.nn.heads import Head
-from mirada.nn.layers import Linear, parameter
-from mirada.nn.positions import grid_encoding
-from mirada.nn.stack import Stack
-from mirada.ops import PLAIN, Ops, Rows
+from mirada.nn.block import PostNormBlock, Stack
+from mirada.nn.heads import Dense, Head
+from mirada.nn.multi_head import MultiHeadAttention, merge_heads, split_heads
 
 
 class FrozenNorm(nn.Module):
@@ -19,8 +18,8 @@ class FrozenNorm(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.weight, self.running_var = (parameter(channels, mean=1.0).requires_grad_(False) for _ in range(2))
-        self.bias, self.running_mean = (parameter(channels).requires_grad_(False) for _ in range(2))
+        self.weight, self.running_var = (nn.Parameter(torch.ones(channels), False) for _ in range(2))
+        self.bias, self.running_mean = (nn.Parameter(torch.zeros(channels), False) for _ in range(2))
 
     def forward(self) -> tuple[Tensor, Tensor]:
         scale = self.weight.float() * (self.running_var.float() + 1e-5).rsqrt()
@@ -32,7 +31,7 @@ class Convolution(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, size: int, stride: int = 1) -> None:
         super().__init__()
-        self.weight = parameter(outputs, inputs, size, size, std=(inputs * size * size) ** -0.5)
+        self.weight = nn.Parameter(nn.init.kaiming_uniform_(torch.empty(outputs, inputs, size, size)))
         self.norm, self.stride = FrozenNorm(outputs), stride
 
     def forward(self, x: Tensor) -> Tensor:
@@ -69,35 +68,77 @@ class ResNet(nn.Module):
         return self.stages(F.max_pool2d(x, 3, stride=2, padding=1).relu_())
 
 
+def grid_encoding(rows: int, columns: int, width: int) -> Tensor:
+    """Sinusoidal positions in a picture, [row × column, width]: half for how far down, half for how far across."""
+
+    def along(count: int) -> Tensor:
+        dimensions = torch.arange(width // 2)
+        angles = torch.arange(1, count + 1)[:, None] * (2 * math.pi / count) / 10_000 ** (4 * (dimensions // 2) / width)
+        return torch.where(dimensions % 2 == 0, angles.sin(), angles.cos())
+
+    return torch.cat([along(rows).repeat_interleave(columns, dim=0), along(columns).repeat(rows, 1)], dim=1)
+
+
+class DetrAttention(MultiHeadAttention):
+    """Its keys and values have an input each, since position embeddings go into the keys but not into the values."""
+
+    def forward(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:  # type: ignore[override]
+        projected = self.query(queries), self.key(keys), self.value(values)
+        heads = self.dot_product(*(split_heads(x, self.config.head_size) for x in projected))
+        return self.dropout(self.output(merge_heads(heads)))
+
+
+class DetrBlock(PostNormBlock):
+    """It adds position embeddings anew before each attention."""
+
+    def forward(  # type: ignore[override]
+        self, x: Tensor, positions: Tensor, memory: Tensor | None = None, memory_keys: Tensor | None = None
+    ) -> Tensor:
+        placed = x + positions
+        x = self.attention_norm(x + self.attention(placed, placed, x))
+        if self.cross_attention:
+            x = self.cross_attention_norm(x + self.cross_attention(x + positions, memory_keys, memory))
+        return self.feed_forward_norm(x + self.feed_forward(x))
+
+
+class DetrStack(Stack):
+    embedding: Any
+
+    def __init__(self, blocks: Sequence[nn.Module], norm: nn.Module | None = None) -> None:
+        super().__init__(nn.Identity(), blocks, norm)
+        self.embedding = None  # it is given vectors
+
+    def forward(self, x: Tensor, positions: Tensor, **memory: Tensor) -> Tensor:  # type: ignore[override]
+        for block in self.blocks:
+            x = block(x, positions, **memory)
+        return self.norm(x) if self.norm else x
+
+
 class Detector(nn.Module):
     """The decoder starts from zeros, and each of its learned queries ends up describing one object, or none."""
 
     def __init__(
-        self, backbone: ResNet, projection: Linear, encoder: Stack, decoder: Stack, queries: int, labels: int
+        self, backbone: ResNet, projection: nn.Linear, encoder: Stack, decoder: Stack, queries: int, labels: int
     ) -> None:
         super().__init__()
         self.backbone, self.projection, self.encoder, self.decoder = backbone, projection, encoder, decoder
-        width = len(projection.weight)
-        self.queries = parameter(queries, width, std=1.0)
-        box = Head(*(Linear(width, width, activation="relu") for _ in range(2)), Linear(width, 4))
-        self.heads: Any = nn.ModuleDict({"objects": Head(Linear(width, labels + 1)), "boxes": box})
+        width = projection.out_features
+        self.queries = nn.Parameter(nn.init.normal_(torch.empty(queries, width)))
+        box = Head(Dense(width, width, "relu"), Dense(width, width, "relu"), nn.Linear(width, 4))
+        self.heads: Any = nn.ModuleDict({"objects": Head(nn.Linear(width, labels + 1)), "boxes": box})
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """[batch, 3, y, x] -> logits [batch, query, label or none], and each box's centre and size, from 0 to 1."""
-        features, places = self.look(pixels)
-        memory = self.encoder(self.projection(features), places=places)
         queries = self.queries.expand(len(pixels), -1, -1)
-        hidden = self.hidden(torch.zeros_like(queries), queries, memory, places, ops=PLAIN)
+        hidden = self.describe_objects(torch.zeros_like(queries), queries, *self.picture_tokens(pixels))
         return self.heads["objects"](hidden), self.heads["boxes"](hidden).sigmoid()
 
-    def look(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """The picture as tokens [batch, token, channel], and their positions [token, width]."""
+    def picture_tokens(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """The picture's features [batch, token, channel], and their position embeddings [token, width]."""
         features = self.backbone(pixels)
-        places = grid_encoding(features.shape[-2], features.shape[-1], len(self.projection.weight))
-        return features.flatten(-2).mT, places.to(features)
+        positions = grid_encoding(features.shape[-2], features.shape[-1], self.projection.out_features)
+        return features.flatten(-2).mT, positions.to(features)
 
-    def remember(self, features: Rows, places: Rows, *, ops: Ops) -> None:
-        self.decoder.remember(self.encoder(self.projection(features, ops=ops), places=places, ops=ops), places, ops=ops)
-
-    def hidden(self, zeros: Rows, queries: Rows, memory: Rows = None, memory_places: Rows = None, *, ops: Ops) -> Rows:
-        return self.decoder(zeros, memory=memory, places=queries, memory_places=memory_places, ops=ops)
+    def describe_objects(self, zeros: Tensor, queries: Tensor, features: Tensor, positions: Tensor) -> Tensor:
+        memory = self.encoder(self.projection(features), positions)
+        return self.decoder(zeros, queries, memory=memory, memory_keys=memory + positions)

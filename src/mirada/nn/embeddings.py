@@ -1,111 +1,117 @@
-"""The first step of a stack: tokens or pixels in, a vector for each token out.
+"""From token ids to vectors and back. Attention by itself ignores order, so a vector for each position is added."""
 
-`inputs` turns what a user has into the arguments of `forward`, each with one row for every token. It works on arrays
-and tensors alike, and does whatever needs a whole sequence in view, since the kernels see only rows.
-"""
-
+from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mirada.nn.layers import Embedding, Linear, parameter
-from mirada.ops import PLAIN, Ops, Rows
+from mirada.errors import InputError
+from mirada.machine import require_memory
 
 
 class TokenEmbedding(nn.Module):
-    """Ids [..., token] -> vectors [..., token, width]: norm(embedding × scale + type + position).
+    """Ids [..., token] -> vectors [..., token, width]: the token's vector × `scale` + its position's (section 3.4).
 
-    A token's type says which text of a pair it belongs to.
+    Later: BERT also adds a vector for the token's type, which says which text of a pair it is in, and ends with a norm.
     """
 
     def __init__(
         self,
-        tokens: Embedding,
+        tokens: nn.Embedding,
         positions: nn.Module | None = None,
         *,
-        types: Embedding | None = None,
-        norm: nn.Module | None = None,
         scale: float = 1.0,
+        types: nn.Embedding | None = None,
+        norm: nn.Module | None = None,
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        self.tokens, self.types, self.positions, self.norm = tokens, types, positions, norm
-        self.scale, self.dropout = scale, dropout
+        self.tokens = tokens
+        self.types = types
+        self.positions = positions
+        self.norm = norm
+        self.scale = scale
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(
+        self, ids: Tensor, types: Tensor | None = None, positions: Tensor | None = None, *, mask: Tensor | None = None
+    ) -> Tensor:
+        x = self.tokens(ids) * self.scale
+        if self.types is not None and types is not None:
+            x = x + self.types(types)
+        if self.positions is not None:
+            x = x + self.positions(token_positions(ids, mask) if positions is None else positions)
+        if self.norm is not None:
+            x = self.norm(x)
+        return self.dropout(x)
 
     def inputs(self, ids: Any, types: Any = None) -> tuple[Any, ...]:
+        """The arguments of `forward`, from ids in an array or a tensor.
+
+        Whatever needs a whole text in view is done here, so that `forward` can treat each token by itself.
+        """
         if self.types is None:
             return (ids,)
-        return ids, 0 * ids if types is None or len(self.types.weight) == 1 else types
-
-    def forward(self, ids: Rows, types: Rows = None, *, ops: Ops = PLAIN) -> Rows:
-        x = self._words(ids, types, ops)
-        return self._finish(self.positions(x, ops=ops) if self.positions else x, ops)
-
-    def _words(self, ids: Rows, types: Rows, ops: Ops) -> Rows:
-        x = self.tokens(ids, scale=self.scale, ops=ops)
-        return self.types(types, plus=x, ops=ops) if self.types and types is not None else x
-
-    def _finish(self, x: Rows, ops: Ops) -> Rows:
-        return ops.dropout(self.norm(x, ops=ops) if self.norm else x, self.dropout if self.training else 0.0)
+        if types is None or self.types.num_embeddings == 1:
+            types = 0 * ids  # a text that is no pair is all of type 0
+        return ids, types
 
 
-class PaddingAwareEmbedding(TokenEmbedding):
-    """RoBERTa's: positions count from after the padding token's id, and skip padding tokens."""
-
-    def __init__(self, tokens: Embedding, positions: Embedding, padding: int, **parts: Any) -> None:
-        super().__init__(tokens, positions, **parts)
-        self.padding = padding
-
-    def inputs(self, ids: Any, types: Any = None) -> tuple[Any, ...]:
-        real = ids != self.padding
-        return *super().inputs(ids, types), real.cumsum(-1) * real + self.padding
-
-    def forward(self, ids: Rows, types: Rows = None, positions: Rows = None, *, ops: Ops = PLAIN) -> Rows:
-        assert self.positions
-        return self._finish(self.positions(positions, plus=self._words(ids, types, ops), ops=ops), ops)
+def output_layer(tokens: nn.Embedding, *, tied: bool = True, bias: bool = False) -> nn.Linear:
+    """From vectors back to a score, or logit, for each word. If `tied`, it shares the embedding's matrix (3.4)."""
+    layer = nn.Linear(tokens.embedding_dim, tokens.num_embeddings, bias)
+    if tied:
+        layer.weight = tokens.weight
+    return layer
 
 
-class MaskDroppingEmbedding(TokenEmbedding):
-    """ESM's: a masked token becomes zeros and the others grow to make up for it, as in dropout."""
-
-    KEPT_IN_TRAINING = 1 - 0.15 * 0.8
-
-    def __init__(self, tokens: Embedding, mask: int, padding: int, **parts: Any) -> None:
-        super().__init__(tokens, **parts)
-        self.mask, self.padding = mask, padding
-
-    def inputs(self, ids: Any, types: Any = None) -> tuple[Any, ...]:
-        kept = ids != self.mask
-        share = (kept & (ids != self.padding)).sum(-1) / (ids != self.padding).sum(-1).clip(1)
-        return ids, (kept * self.KEPT_IN_TRAINING / share.clip(1e-9)[..., None])[..., None]
-
-    def forward(self, ids: Rows, factors: Rows = None, *, ops: Ops = PLAIN) -> Rows:
-        return self._finish(ops.combine(self.tokens(ids, ops=ops), factors=factors), ops)
+def token_positions(ids: Tensor, mask: Tensor | None) -> Tensor:
+    """0, 1, 2, … for each sequence."""
+    if mask is None:
+        return torch.arange(ids.shape[-1], device=ids.device)
+    return (mask.bool().cumsum(-1) - 1).clamp(min=0)  # padding isn't counted: the mask 0 0 1 1 1 gives 0 0 0 1 2
 
 
-class PatchEmbedding(nn.Module):
-    """ViT's (Dosovitskiy et al. 2021): each square of a picture is a token, after a first that stands for it all."""
+def positional_encoding(n: int, d: int, base: float = 10_000.0) -> np.ndarray:
+    """The table [n, d] of section 3.5: PE(pos, 2i) = sin(pos / base^(2i/d)), and PE(pos, 2i+1) is the cosine."""
+    _check_table(n, d)
+    pos, column = np.arange(n)[:, None], np.arange(d)
+    i = column // 2  # columns 2i and 2i + 1 share an angle
+    angles = pos / base ** (2 * i / d)  # [n, d]
+    return np.where(column % 2 == 0, np.sin(angles), np.cos(angles)).astype(np.float32)
 
-    def __init__(self, width: int, patch: int, grid: int, channels: int = 3) -> None:
+
+class SinusoidalPositions(nn.Module):
+    """Looks each position up in the paper's fixed table."""
+
+    table: Tensor
+
+    def __init__(self, length: int, width: int, *, sines_first: bool = False) -> None:
         super().__init__()
-        self.projection = Linear(channels * patch * patch, width)
-        self.first = parameter(1, 1, width, std=0.02)
-        self.positions = parameter(1, 1 + grid * grid, width, std=0.02)
-        self.patch, self.grid, self.channels = patch, grid, channels
+        table = positional_encoding(length, width)
+        if sines_first:  # later: some published models order the columns so
+            table = np.concatenate([table[:, 0::2], table[:, 1::2]], axis=1)
+        self.register_buffer("table", torch.from_numpy(table), persistent=False)
 
-    def inputs(self, pixels: Tensor, types: None = None) -> tuple[Tensor, Tensor]:
-        """[..., channel, y, x] -> each token's pixels, which are zeros for the first, and what to add to its vector."""
-        squares = pixels.unfold(-2, self.patch, self.patch).unfold(-2, self.patch, self.patch)
-        squares = squares.movedim(-5, -3)  # [..., row, column, channel, y, x]
-        first, table = self.positions[0].float().split([1, self.grid**2])
-        if squares.shape[-5:-3] != (self.grid, self.grid):  # stretch the table over a picture of another size
-            table = table.T.reshape(1, -1, self.grid, self.grid)
-            table = F.interpolate(table, squares.shape[-5:-3], mode="bicubic")[0].flatten(1).T
-        assert self.projection.bias is not None
-        added = torch.cat([first + self.first[0] - self.projection.bias, table])
-        return F.pad(squares.flatten(-3).flatten(-3, -2), (0, 0, 1, 0)), added
+    def forward(self, positions: Tensor) -> Tensor:
+        return F.embedding(positions, self.table)
 
-    def forward(self, squares: Rows, added: Rows, *, ops: Ops = PLAIN) -> Rows:
-        return self.projection(squares, plus=added, ops=ops)
+
+class LearnedPositions(nn.Embedding):
+    """A learned vector for each position, as in GPT and BERT. Some models leave the first `offset` rows unused."""
+
+    def __init__(self, length: int, width: int, offset: int = 0) -> None:
+        super().__init__(length + offset, width)
+        self.offset = offset
+
+    def forward(self, positions: Tensor) -> Tensor:
+        return F.embedding(positions, self.weight[self.offset :])
+
+
+def _check_table(n: int, d: int) -> None:
+    if not (isinstance(n, Integral) and isinstance(d, Integral)) or n < 0 or d < 1:
+        raise InputError(f"A position table needs n ≥ 0 positions and d ≥ 1 dimensions, not {n!r} and {d!r}")
+    require_memory(32 * (int(n) + 1) * int(d), f"A table of {n:,} positions", "ask for a smaller one")

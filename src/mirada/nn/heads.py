@@ -1,21 +1,21 @@
-"""The small layers on top of a stack that turn hidden states into a task's scores."""
-
-from typing import Any
+"""Task heads: the small layers that turn a stack's output into a task's scores. They are no attention heads."""
 
 import torch
 from torch import Tensor, nn
 
-from mirada.nn.layers import Embedding, Linear
-from mirada.ops import PLAIN, Ops, Rows
+from mirada.nn.feed_forward import activation_layer
 
 
-def output_layer(tokens: Embedding, *, tied: bool, bias: bool = False) -> Linear:
-    """Scores each word. If `tied`, a word's score is the dot product with its own embedding."""
-    vocabulary, width = tokens.weight.shape
-    layer = Linear(width, vocabulary, bias=bias)
-    if tied:
-        layer.weight = tokens.weight
-    return layer
+class Dense(nn.Linear):
+    """A linear layer with an activation after it."""
+
+    def __init__(self, inputs: int, outputs: int, activation: str, dropout: float = 0.0) -> None:
+        super().__init__(inputs, outputs)
+        self.activation = activation_layer(activation)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.dropout(self.activation(super().forward(x)))
 
 
 class Head(nn.Sequential):
@@ -25,14 +25,8 @@ class Head(nn.Sequential):
         super().__init__(*layers)
         self.pooling = pooling
 
-    def forward(self, x: Rows, *, ops: Ops = PLAIN) -> Rows:
-        for layer in self:
-            x = layer(x, ops=ops)
-        return x
-
-    def pool(self, hidden: Any) -> Tensor:
+    def pool(self, hidden: Tensor) -> Tensor:
         """[..., token, width] -> what the layers read"""
-        hidden = torch.as_tensor(hidden)
         if self.pooling == "first and mean":
             return torch.cat([hidden[..., 0, :], hidden[..., 1:, :].mean(-2)], dim=-1)
         return hidden[..., {"first": 0, "last": -1}[self.pooling], :] if self.pooling else hidden

@@ -1,139 +1,146 @@
-"""Multi-head attention: self, masked, grouped-query, cross, sparse and linear."""
+"""Attention: the formula, and the layer that applies it with several heads at once."""
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from typing import Any
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
+from mirada.efficient_attention import AttentionConfig, Mask, ScoreBias, efficient_attention
 from mirada.errors import InputError
-from mirada.nn.layers import Linear
-from mirada.nn.positions import RotaryPositions
-from mirada.ops import PLAIN, Heads, Mask, Ops, Rows, ScoreBias
-from mirada.ops.mask import BLOCK
 
-NO_SCORES = "Linear attention has no scores, so positions can't be a score bias, as they are in T5 and ALiBi"
+LONG = 256  # tokens; past this, the matrices of scores would take more memory than all other activations
+
+
+def scaled_dot_product_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    allowed: Tensor | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    score_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Equation 1: Attention(Q, K, V) = softmax(Q Kᵀ / √d_k) V. Returns the result, and the softmax's weights.
+
+    Each query takes an average of the values, weighted by how well it matches their keys.
+    """
+    if scale is None:
+        scale = 1 / math.sqrt(k.shape[-1])
+    scores = q @ k.transpose(-2, -1) * scale  # [..., query, key]
+    if score_bias is not None:  # later: see positions.py
+        scores = scores + score_bias
+    if allowed is not None:  # the paper's −∞, kept finite so that a row of nothing but padding doesn't become NaN
+        scores = scores.masked_fill(~allowed, torch.finfo(scores.dtype).min)
+    weights = scores.softmax(dim=-1)  # each query's weights add up to 1
+    return F.dropout(weights, dropout) @ v, weights  # [..., query, d_v] and [..., query, key]
+
+
+def split_heads(x: Tensor, head_size: int) -> Tensor:
+    """[..., token, head × head_size] -> [..., head, token, head_size]"""
+    return x.unflatten(-1, (-1, head_size)).transpose(-3, -2)
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    """[..., head, token, head_size] -> [..., token, head × head_size]"""
+    return x.transpose(-3, -2).flatten(-2)
+
+
+class DotProductAttention(nn.Module):
+    """Works out which keys each query may see, and applies the formula to all heads. It has no parameters."""
+
+    def __init__(self, config: AttentionConfig, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.config = config  # a plain record of the options of `MultiHeadAttention`, below
+        self.dropout = dropout
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, score_bias: ScoreBias | None = None
+    ) -> Tensor:
+        config = self.config
+        dropout = self.dropout if self.training else 0.0
+        queries, keys = q.shape[-2], k.shape[-2]
+        # Later: a long text gets the same result tile by tile, and sparse and linear attention are computed there too.
+        if max(queries, keys) > LONG or config.sparse or config.linear:
+            return efficient_attention(config, q, k, v, mask, score_bias, dropout)
+
+        allowed = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
+        if config.causal:  # a token can't look ahead (section 3.2.3)
+            allowed = allowed.tril()
+        if mask is not None:  # nor at padding
+            allowed = allowed & mask.bool()[..., None, None, :]  # the same for every head and every query
+
+        if config.kv_heads < config.heads:  # later: neighbouring heads share their keys and values
+            k = k.repeat_interleave(config.heads // config.kv_heads, dim=-3)
+            v = v.repeat_interleave(config.heads // config.kv_heads, dim=-3)
+        added = None if score_bias is None else score_bias.matrix(queries, keys, q)  # later: see positions.py
+
+        output, _ = scaled_dot_product_attention(q, k, v, allowed, config.scale, dropout, added)
+        return output
 
 
 class MultiHeadAttention(nn.Module):
-    """Concat(head₁, …, head_h) W^O, where headᵢ = attention(x Wᵢ^Q, x Wᵢ^K, x Wᵢ^V).
-
-    causal      a token sees only itself and earlier tokens
-    window      with `global_tokens`, `stride` and `block`, makes it sparse, as in `attention`
-    linear      `linear_attention` replaces `attention`; it has no weights to drop out, and no scale
-    cross       keys and values come from `memory`, an encoder's output, and not from x
-    kv_heads    groups of query heads share this many key-value heads, which shrinks the cache
-    rotary      positions, applied to queries and keys
-    head_norm   makes the norm that is applied to each head's queries and to its keys, from their size
-    scale       replaces 1 / √head_size
-    """
+    """MultiHead = Concat(head₁, …, head_h) W^O, where headᵢ = Attention(x Wᵢ^Q, x Wᵢ^K, x Wᵢ^V) (section 3.2.2)."""
 
     def __init__(
         self,
         width: int,
         heads: int,
         *,
-        causal: bool = False,
-        window: int | None = None,
-        global_tokens: int = 0,
-        stride: int | None = None,
-        block: int = BLOCK,
-        linear: bool = False,
-        cross: bool = False,
-        kv_heads: int | None = None,
-        head_size: int | None = None,
-        rotary: RotaryPositions | None = None,
-        head_norm: Callable[[int], nn.Module] | None = None,
-        scale: float | None = None,
-        bias: bool = True,
-        output_bias: bool | None = None,
-        dropout: float = 0.0,
-        weight_dropout: float = 0.0,
+        causal: bool = False,  # a token sees only itself and earlier tokens
+        head_size: int | None = None,  # d_k and d_v; by default width / heads
+        dropout: float = 0.0,  # on the output: the residual dropout of section 5.4
+        weight_dropout: float = 0.0,  # on the softmax's weights
+        bias: bool = True,  # whether the linear layers have one
+        # Later:
+        output_bias: bool | None = None,  # if the last linear layer differs in that
+        kv_heads: int | None = None,  # fewer heads for keys and values, which makes their cache smaller
+        rotary: nn.Module | None = None,  # see positions.py
+        head_norm: Callable[[int], nn.Module] | None = None,  # makes a norm for the queries, and one for the keys
+        scale: float | None = None,  # replaces 1 / √d_k
+        linear: bool = False,  # linear attention; see functional.py
+        **sparse: Any,  # `window`, `global_tokens`, `stride` and `block`; see functional.py
     ) -> None:
         super().__init__()
-        kv_heads = kv_heads or heads
         if heads < 1 or (head_size is None and width % heads):
             raise InputError(f"A width of {width} can't be split among {heads} heads")
-        if heads % kv_heads:
-            raise InputError(f"{heads} query heads can't share {kv_heads} key-value heads evenly")
-        size = head_size or width // heads
-        mask = Mask(causal, window, global_tokens, stride, block)
-        self.heads = Heads(heads, kv_heads, size, size**-0.5 if scale is None else scale, mask, linear)
-        self.cross, self.weight_dropout = cross, weight_dropout
+        head_size = head_size or width // heads
+        kv_heads = kv_heads or heads
+        scale = head_size**-0.5 if scale is None else scale
 
-        # One matrix holds the projections of all heads, side by side.
-        self.query = Linear(width, heads * size, bias=bias)
-        self.key = Linear(width, kv_heads * size, bias=bias)
-        self.value = Linear(width, kv_heads * size, bias=bias)
-        self.output = Linear(heads * size, width, bias=bias if output_bias is None else output_bias, dropout=dropout)
-        self.query_norm = head_norm(size) if head_norm else None
-        self.key_norm = head_norm(size) if head_norm else None
+        # Each matrix holds the projections of all heads, side by side.
+        self.query = nn.Linear(width, heads * head_size, bias)
+        self.key = nn.Linear(width, kv_heads * head_size, bias)
+        self.value = nn.Linear(width, kv_heads * head_size, bias)
+        self.output = nn.Linear(heads * head_size, width, bias if output_bias is None else output_bias)
+        self.query_norm = head_norm(head_size) if head_norm else None
+        self.key_norm = head_norm(head_size) if head_norm else None
         self.rotary = rotary
+        config = AttentionConfig(heads, kv_heads, head_size, scale, mask=Mask(causal, **sparse), linear=linear)
+        self.dot_product = DotProductAttention(config, weight_dropout)
+        self.dropout = nn.Dropout(dropout)
+
+    @property
+    def config(self) -> AttentionConfig:
+        return self.dot_product.config
 
     def forward(
-        self,
-        x: Rows,
-        memory: Rows = None,
-        *,
-        bias: ScoreBias | None = None,
-        places: Rows = None,
-        memory_places: Rows = None,
-        times: Rows = None,
-        plus: Rows = None,
-        ops: Ops = PLAIN,
-    ) -> Rows:
-        """`places` and `memory_places` are position vectors that go into queries and keys, but not into values."""
-        cross = self.cross or memory is not None
-        if cross and memory is None and ops is PLAIN:
-            raise InputError("Cross-attention needs `memory`, the tokens to attend to")
-        if cross and (self.heads.linear or self.heads.mask.global_tokens or self.heads.mask.stride):
-            raise InputError("Cross-attention takes no global_tokens or stride, and can't be linear")
-        if bias and self.heads.linear:
-            raise InputError(NO_SCORES)
+        self, x: Tensor, memory: Tensor | None = None, mask: Tensor | None = None, score_bias: ScoreBias | None = None
+    ) -> Tensor:
+        """Self-attention, or cross-attention to `memory`, an encoder's output.
 
-        placed = _placed(x, places, ops)
-        q = self.query(placed, ops=ops)  # [..., token, head × size]
-        if not cross:
-            k, v = self.key(placed, ops=ops), self.value(x, ops=ops)
-        else:
-            k, v = (None, None) if memory is None else self._keys_and_values(memory, memory_places, ops)
-        if self.query_norm and self.key_norm:
-            q, k = self.query_norm(q, ops=ops), self.key_norm(k, ops=ops)
-        if self.rotary:
-            q, k = self.rotary(q, ops=ops), self.rotary(k, ops=ops)
-
-        dropout = self.weight_dropout if self.training else 0.0
-        mixed = ops.attend(self, self.heads, q, k, v, cross=cross, bias=bias, dropout=dropout)
-        return self.output(mixed, times=times, plus=plus, ops=ops)
-
-    def remember(self, memory: Rows, places: Rows, ops: Ops) -> None:
-        """Cache the memory's keys and values, so that decoding steps can leave `memory` out."""
-        ops.remember(self, self.heads, *self._keys_and_values(memory, places, ops))
-
-    def _keys_and_values(self, memory: Rows, places: Rows, ops: Ops) -> tuple[Rows, Rows]:
-        return self.key(_placed(memory, places, ops), ops=ops), self.value(memory, ops=ops)
-
-    def extra_repr(self) -> str:
-        return f"{self.heads.count} heads of {self.heads.size}"
-
-
-def use_attention(
-    network: nn.Module,
-    *,
-    window: int | None = None,
-    global_tokens: int = 0,
-    stride: int | None = None,
-    block: int = BLOCK,
-    linear: bool = False,
-) -> None:
-    """Make all of a network's self-attention sparse, linear or, with no option, exact. No parameter changes."""
-    if linear and any(getattr(module, "score_bias", None) for module in network.modules()):
-        raise InputError(NO_SCORES)
-    crossing = {getattr(module, "cross_attention", None) for module in network.modules()}
-    for layer in network.modules():
-        if isinstance(layer, MultiHeadAttention) and not layer.cross and layer not in crossing:
-            mask = Mask(layer.heads.mask.causal, window, global_tokens, stride, block)
-            layer.heads = replace(layer.heads, mask=mask, linear=linear)
-
-
-def _placed(x: Rows, places: Rows, ops: Ops) -> Rows:
-    return x if places is None else ops.combine(x, plus=places)
+        `mask` [..., key] is only for padding, where it is 0. The causal mask comes from `causal`.
+        """
+        self.config.refuse_misuse(cross=memory is not None, biased=score_bias is not None)
+        source = x if memory is None else memory
+        q = split_heads(self.query(x), self.config.head_size)  # [..., head, token, head_size]
+        k = split_heads(self.key(source), self.config.head_size)
+        v = split_heads(self.value(source), self.config.head_size)
+        if self.query_norm is not None and self.key_norm is not None:  # later
+            q, k = self.query_norm(q), self.key_norm(k)
+        if self.rotary is not None:  # later
+            q, k = self.rotary(q), self.rotary(k)
+        heads = self.dot_product(q, k, v, mask=mask, score_bias=score_bias)  # [..., head, token, head_size]
+        return self.dropout(self.output(merge_heads(heads)))  # [..., token, width]

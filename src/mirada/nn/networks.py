@@ -1,109 +1,22 @@
-"""Whole networks, of the three families."""
+"""The three kinds of Transformer, assembled: the paper's own, a decoder alone, and an encoder alone.
+
+The defaults are the published sizes. A checkpoint loads as one of these classes, with its family's own parts inside.
+"""
 
 import math
-from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from mirada.nn.block import Block
-from mirada.nn.embeddings import TokenEmbedding
-from mirada.nn.heads import Head, output_layer
-from mirada.nn.layers import Embedding, FeedForward, LayerNorm
+from mirada.nn.block import Block, PostNormBlock, Stack
+from mirada.nn.embeddings import LearnedPositions, SinusoidalPositions, TokenEmbedding, output_layer
+from mirada.nn.feed_forward import FeedForward
+from mirada.nn.heads import Dense, Head
 from mirada.nn.multi_head import MultiHeadAttention
-from mirada.nn.positions import SinusoidalPositions
-from mirada.nn.stack import Stack
-from mirada.ops import PLAIN, Ops, PlainOps, Rows
 
 
-class LanguageModel(nn.Module):
-    """A decoder alone, as in GPT."""
-
-    def __init__(self, decoder: Stack, *, tied: bool = True) -> None:
-        super().__init__()
-        self.decoder = decoder
-        self.head = output_layer(decoder.embedding.tokens, tied=tied)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        """[..., token] -> the next token's logits [..., token, vocabulary]"""
-        return self.decode(ids, ops=PLAIN)
-
-    def hidden(self, ids: Rows, *, ops: Ops) -> Rows:
-        return self.decoder(ids, ops=ops)
-
-    def decode(self, ids: Rows, *, ops: Ops) -> Rows:
-        return self.head(self.hidden(ids, ops=ops), ops=ops)
-
-
-class Encoder(nn.Module):
-    """An encoder alone, as in BERT and ViT, with a head for each task that it knows."""
-
-    def __init__(self, encoder: Stack, heads: Mapping[str, Head]) -> None:
-        super().__init__()
-        self.encoder = encoder
-        self.heads: Any = nn.ModuleDict(heads)
-
-    def forward(self, x: Tensor, mask: Tensor | None = None, types: Tensor | None = None) -> Tensor:
-        """Ids or pixels -> the first head's scores, or hidden states if there is none. `mask` is 0 at padding."""
-        hidden = self.hidden(*self.encoder.embedding.inputs(x, types), ops=PlainOps(_real(mask)))
-        head = next(iter(self.heads.values()), None)
-        return head(head.pool(hidden)) if head else hidden
-
-    def hidden(self, *inputs: Rows, ops: Ops) -> Rows:
-        return self.encoder(*inputs, ops=ops)
-
-
-class EncoderDecoder(nn.Module):
-    """The encoder reads the source; the decoder reads the target so far, looks at the source, and scores words."""
-
-    def __init__(self, encoder: Stack, decoder: Stack, *, head_bias: bool = False, head_scale: float = 1.0) -> None:
-        super().__init__()
-        self.encoder, self.decoder = encoder, decoder
-        self.head, self.head_scale = output_layer(decoder.embedding.tokens, tied=True, bias=head_bias), head_scale
-
-    def forward(self, source: Tensor, target: Tensor, source_mask: Tensor | None = None) -> Tensor:
-        """Ids [..., token] -> logits [..., target token, vocabulary]. `source_mask` is 0 at padding."""
-        memory = self.encoder(source, ops=PlainOps(_real(source_mask)))
-        return self.decode(target, memory, ops=PlainOps(real_memory=_real(source_mask)))
-
-    def remember(self, source: Rows, *, ops: Ops) -> None:
-        """Encode the source into the cache, once for all decoding steps."""
-        self.decoder.remember(self.encoder(source, ops=ops), ops=ops)
-
-    def decode(self, target: Rows, memory: Rows = None, *, ops: Ops) -> Rows:
-        x = self.decoder(target, memory=memory, ops=ops)
-        return self.head(x if self.head_scale == 1 else ops.combine(x, scale=self.head_scale), ops=ops)
-
-
-class RereadingClassifier(nn.Module):
-    """BART's way to classify: the decoder reads the text again, one step behind, and a head scores its last state."""
-
-    def __init__(self, encoder: Stack, decoder: Stack, head: Head, start: int) -> None:
-        super().__init__()
-        self.encoder, self.decoder, self.start = encoder, decoder, start
-        self.heads: Any = nn.ModuleDict({"sequence": head})
-
-    def forward(self, ids: Tensor, mask: Tensor | None = None) -> Tensor:
-        """[..., token], with any padding at the end, where `mask` is 0 -> [..., label]"""
-        real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
-        memory = self.encoder(ids, ops=PlainOps(real))
-        hidden = self.hidden(self.shifted(ids), memory, ops=PlainOps(real_memory=real))
-        return self.heads["sequence"](hidden.take_along_dim(real.sum(-1)[..., None, None] - 1, dim=-2).squeeze(-2))
-
-    def shifted(self, ids: Tensor) -> Tensor:
-        return nn.functional.pad(ids[..., :-1], (1, 0), value=self.start)
-
-    def remember(self, source: Rows, *, ops: Ops) -> None:
-        self.decoder.remember(self.encoder(source, ops=ops), ops=ops)
-
-    def hidden(self, shifted: Rows, memory: Rows = None, *, ops: Ops) -> Rows:
-        return self.decoder(shifted, memory=memory, ops=ops)
-
-
-class Transformer(EncoderDecoder):
-    """The model of "Attention Is All You Need". The defaults are the paper's base model."""
+class Transformer(nn.Module):
+    """Figure 1. An encoder reads the source, and a decoder writes the target while looking at what the encoder made."""
 
     def __init__(
         self,
@@ -111,32 +24,111 @@ class Transformer(EncoderDecoder):
         width: int = 512,
         heads: int = 8,
         layers: int = 6,
-        hidden: int | None = None,
+        hidden: int | None = None,  # by default 4 × width
         *,
-        dropout: float = 0.1,
         context: int = 1024,
-        norm_first: bool = False,
+        dropout: float = 0.1,
+        norm_first: bool = False,  # later: GPT-2's order in each block
     ) -> None:
-        tokens = Embedding(vocabulary, width)  # one table serves the source, the target and the output layer
+        super().__init__()
+        tokens = nn.Embedding(vocabulary, width)  # one table serves the source, the target and the output layer
         embedding = TokenEmbedding(tokens, SinusoidalPositions(context, width), scale=math.sqrt(width), dropout=dropout)
-        attention = partial(MultiHeadAttention, width, heads, dropout=dropout)
-        norm = partial(LayerNorm, width)
+        block_class = Block if norm_first else PostNormBlock
 
-        def stack(decoder: bool) -> Stack:
-            blocks = (
-                Block(
-                    attention(causal=decoder),
-                    FeedForward(width, hidden or 4 * width, "relu", dropout=dropout),
-                    norm,
-                    cross_attention=attention(cross=True) if decoder else None,
-                    norm_first=norm_first,
-                )
-                for _ in range(layers)
-            )
-            return Stack(embedding, blocks, norm() if norm_first else None)
+        def block(decoder: bool) -> Block:
+            attention = MultiHeadAttention(width, heads, causal=decoder, dropout=dropout)
+            cross_attention = MultiHeadAttention(width, heads, dropout=dropout) if decoder else None
+            feed_forward = FeedForward(width, hidden or 4 * width, "relu", dropout=dropout)
+            return block_class(width, attention, feed_forward, cross_attention)
 
-        super().__init__(stack(decoder=False), stack(decoder=True))
+        self.encoder = Stack(embedding, [block(decoder=False) for _ in range(layers)])
+        self.decoder = Stack(embedding, [block(decoder=True) for _ in range(layers)])
+        if norm_first:
+            self.encoder.norm, self.decoder.norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.head = output_layer(tokens)
+        initialise(self, std=width**-0.5)  # so that an embedding × √width has a variance of 1
+
+    def forward(self, source: Tensor, target: Tensor, source_mask: Tensor | None = None) -> Tensor:
+        """Ids [..., token] -> logits [..., target token, vocabulary]. Their softmax is the "output probabilities".
+
+        `target` is shifted right: it begins with a start token, and each position predicts the token after it.
+        `source_mask` is 0 at padding.
+        """
+        memory = self.encoder(source, mask=source_mask)  # [..., source token, width]
+        x = self.decoder(target, memory=memory, memory_mask=source_mask)  # [..., target token, width]
+        return self.head(x)
 
 
-def _real(mask: Tensor | None) -> Tensor | None:
-    return None if mask is None else mask.bool()
+class GPT(nn.Module):
+    """A decoder alone (Radford et al. 2019). Each token sees the earlier ones, and predicts the next."""
+
+    def __init__(
+        self,
+        vocabulary: int,
+        width: int = 768,
+        heads: int = 12,
+        layers: int = 12,
+        *,
+        context: int = 1024,
+        dropout: float = 0.1,
+    ) -> None:
+        super().__init__()
+        tokens = nn.Embedding(vocabulary, width)
+        embedding = TokenEmbedding(tokens, LearnedPositions(context, width), dropout=dropout)
+
+        def block() -> Block:
+            attention = MultiHeadAttention(width, heads, causal=True, dropout=dropout)
+            feed_forward = FeedForward(width, 4 * width, "gelu_tanh", dropout=dropout)
+            return Block(width, attention, feed_forward)
+
+        self.decoder = Stack(embedding, [block() for _ in range(layers)], nn.LayerNorm(width))
+        self.head = output_layer(tokens)
+        initialise(self, std=0.02)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """[..., token] -> logits [..., token, vocabulary]. Their softmax is the next token's probabilities."""
+        return self.head(self.decoder(ids))
+
+
+class BERT(nn.Module):
+    """An encoder alone (Devlin et al. 2019). Each token sees the whole text, and a head guesses the masked words."""
+
+    def __init__(
+        self,
+        vocabulary: int,
+        width: int = 768,
+        heads: int = 12,
+        layers: int = 12,
+        *,
+        context: int = 512,
+        dropout: float = 0.1,
+    ) -> None:
+        super().__init__()
+        tokens, positions = nn.Embedding(vocabulary, width), LearnedPositions(context, width)
+        types, norm = nn.Embedding(2, width), nn.LayerNorm(width)
+        embedding = TokenEmbedding(tokens, positions, types=types, norm=norm, dropout=dropout)
+
+        def block() -> Block:
+            attention = MultiHeadAttention(width, heads, dropout=dropout)
+            feed_forward = FeedForward(width, 4 * width, "gelu", dropout=dropout)
+            return PostNormBlock(width, attention, feed_forward)
+
+        self.encoder = Stack(embedding, [block() for _ in range(layers)])
+        words = Head(Dense(width, width, "gelu"), nn.LayerNorm(width), output_layer(tokens, bias=True))
+        self.heads: Any = nn.ModuleDict({"words": words})  # task heads, not attention's; fine-tuning puts another here
+        initialise(self, std=0.02)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, types: Tensor | None = None) -> Tensor:
+        """Ids [..., token] -> the first task head's scores. `mask` is 0 at padding. For a ViT, x is pixels."""
+        inputs = self.encoder.embedding.inputs(x, types)  # the ids, and each one's type
+        x = self.encoder(*inputs, mask=mask)  # [..., token, width]
+        if not self.heads:
+            return x
+        task_head = next(iter(self.heads.values()))
+        return task_head(task_head.pool(x))  # pooling keeps all tokens to guess words, and one to classify a text
+
+
+def initialise(network: nn.Module, std: float) -> None:
+    for parameter in network.parameters():
+        if parameter.ndim == 2:
+            nn.init.normal_(parameter, std=std)

@@ -1,55 +1,12 @@
-"""Attention by itself ignores order. These are the ways of telling it where each token stands."""
+"""Ways of telling positions apart inside attention, in place of the vectors that embeddings.py adds."""
 
 import math
-from numbers import Integral
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mirada.efficient_attention.config import ScoreBias, on_device
 from mirada.errors import InputError
-from mirada.machine import require_memory
-from mirada.nn.layers import parameter
-from mirada.ops import PLAIN, Ops, Rotation, Rows, ScoreBias
-from mirada.ops.interface import on_device
-
-
-def positional_encoding(n: int, d: int, base: float = 10_000.0) -> np.ndarray:
-    """The table [n, d] with PE(pos, 2i) = sin(pos / base^(2i/d)) and PE(pos, 2i+1) = cos(pos / base^(2i/d))."""
-    if not (isinstance(n, Integral) and isinstance(d, Integral)) or n < 0 or d < 1:
-        raise InputError(f"A position table needs n ≥ 0 positions and d ≥ 1 dimensions, not {n!r} and {d!r}")
-    require_memory(32 * (int(n) + 1) * int(d), f"A table of {n:,} positions", "ask for a smaller one")
-    dimensions = np.arange(d)
-    angles = np.arange(n)[:, None] / base ** (2 * (dimensions // 2) / d)
-    return np.where(dimensions % 2 == 0, np.sin(angles), np.cos(angles)).astype(np.float32)
-
-
-class SinusoidalPositions(nn.Module):
-    """Adds the fixed table of `positional_encoding`."""
-
-    table: Tensor
-
-    def __init__(self, length: int, width: int, *, sines_first: bool = False) -> None:
-        super().__init__()
-        table = positional_encoding(length, width)
-        if sines_first:
-            table = np.concatenate([table[:, 0::2], table[:, 1::2]], axis=1)
-        self.register_buffer("table", torch.from_numpy(table), persistent=False)
-
-    def forward(self, x: Rows, *, ops: Ops = PLAIN) -> Rows:
-        return ops.embed(ops.positions(x), self.table, plus=x)
-
-
-class LearnedPositions(nn.Module):
-    """Adds a learned vector for each position. Some models leave the table's first `offset` rows unused."""
-
-    def __init__(self, length: int, width: int, offset: int = 0) -> None:
-        super().__init__()
-        self.weight = parameter(length + offset, width, std=0.02)
-        self.offset = offset
-
-    def forward(self, x: Rows, *, ops: Ops = PLAIN) -> Rows:
-        return ops.embed(ops.positions(x), self.weight, offset=self.offset, plus=x)
 
 
 def rotary_frequencies(head_size: int, base: float = 10_000.0) -> Tensor:
@@ -70,10 +27,24 @@ class RotaryPositions(nn.Module):
     ) -> None:
         super().__init__()
         # Not a buffer, which would be rounded when the network is moved to 16 bits.
-        self.rotation = Rotation(rotary_frequencies(head_size, base) if frequencies is None else frequencies, magnitude)
+        self.frequencies = rotary_frequencies(head_size, base) if frequencies is None else frequencies
+        self.magnitude = magnitude
 
-    def forward(self, x: Rows, *, ops: Ops = PLAIN) -> Rows:
-        return ops.rotate(x, self.rotation)
+    def forward(self, x: Tensor) -> Tensor:
+        """x is [..., token, head_size]."""
+        return rotate(x, *self.tables(torch.arange(x.shape[-2], device=x.device), x.dtype))
+
+    def tables(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """[cos, cos] and [−sin, sin] of each position's angles, both [token, head_size]."""
+        angles = positions[:, None] * on_device(self.frequencies, positions.device)
+        cos, sin = (angles.cos() * self.magnitude).to(dtype), (angles.sin() * self.magnitude).to(dtype)
+        return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Dimension i and its partner in the other half turn together: (a, b) -> (a cos − b sin, b cos + a sin)."""
+    partners = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+    return torch.addcmul(x * cos, partners, sin)
 
 
 class RelativeBias(nn.Module):
@@ -84,7 +55,7 @@ class RelativeBias(nn.Module):
 
     def __init__(self, heads: int, buckets: int = 32, reach: int = 128, *, causal: bool = False) -> None:
         super().__init__()
-        self.weight = parameter(buckets, heads, std=0.02)
+        self.weight = nn.Parameter(nn.init.normal_(torch.empty(buckets, heads), std=0.02))
         ahead = torch.arange(-reach, reach + 1, device="cpu")  # the key's position, less the query's
         per_side = buckets if causal else buckets // 2
         distance, exact = (-ahead).clamp(min=0) if causal else ahead.abs(), per_side // 2
@@ -98,19 +69,8 @@ class RelativeBias(nn.Module):
         return ScoreBias(self.weight[on_device(self.buckets, self.weight.device)].T, origin=len(self.buckets) // 2)
 
 
-def grid_encoding(rows: int, columns: int, width: int) -> Tensor:
-    """Sinusoidal positions in a picture, [row × column, width]: half for how far down, half for how far across."""
-
-    def along(count: int) -> Tensor:
-        dimensions = torch.arange(width // 2)
-        angles = torch.arange(1, count + 1)[:, None] * (2 * math.pi / count) / 10_000 ** (4 * (dimensions // 2) / width)
-        return torch.where(dimensions % 2 == 0, angles.sin(), angles.cos())
-
-    return torch.cat([along(rows).repeat_interleave(columns, dim=0), along(columns).repeat(rows, 1)], dim=1)
-
-
-class LinearBias(nn.Module):
-    """ALiBi (Press et al. 2022): each head's scores rise towards recent keys, at a slope of its own.
+class ALiBi(nn.Module):
+    """Press et al. 2022: each head's scores rise towards recent keys, at a slope of its own.
 
     Softmax ignores a shift, so slope × the key's position does as well as −slope × distance. `rounding` is the
     precision in which a checkpoint was trained to see that product.

@@ -17,9 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from mirada.errors import InputError
-from mirada.nn.embeddings import TokenEmbedding
-from mirada.nn.heads import output_layer
-from mirada.nn.layers import Embedding, Linear
+from mirada.nn.embeddings import TokenEmbedding, output_layer
+from mirada.nn.heads import Dense
 
 CELLS = {"rnn": nn.RNN, "gru": nn.GRU, "lstm": nn.LSTM}
 ATTENTIONS = ("none", "additive", "dot", "general", "concat")
@@ -31,7 +30,7 @@ class Memory(NamedTuple):
     summary: Tensor  # c: [row, width]
     states: Tensor  # each hⱼ
     keys: Tensor  # the part of each score that depends only on hⱼ, and so is computed once
-    real: Tensor  # [row, token], False at padding
+    mask: Tensor  # [row, token], False at padding
 
 
 class BidirectionalEncoder(nn.Module):
@@ -42,9 +41,9 @@ class BidirectionalEncoder(nn.Module):
         self.embedding = embedding
         self.forwards, self.backwards = (CELLS[cell](width, width // 2, layers, batch_first=True) for _ in range(2))
 
-    def forward(self, ids: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """Each hⱼ, and the summary c, which joins the two networks' final states."""
-        rows, last = torch.arange(len(ids), device=ids.device), real.sum(1) - 1
+        rows, last = torch.arange(len(ids), device=ids.device), mask.sum(1) - 1
         # Each row is turned round by itself, so that its padding is still read last, where it changes nothing.
         mirror = rows[:, None], (last[:, None] - torch.arange(ids.shape[1], device=ids.device)) % ids.shape[1]
         x = self.embedding(ids)
@@ -65,7 +64,7 @@ class DotAttention(nn.Module):
 
     def forward(self, s: Tensor, memory: Memory) -> Tensor:
         e = self.scores(self.query(s), memory.keys)  # [row, target token, source token]
-        return e.masked_fill(~memory.real[:, None], -torch.inf).softmax(-1) @ memory.states
+        return e.masked_fill(~memory.mask[:, None], -torch.inf).softmax(-1) @ memory.states
 
 
 class GeneralAttention(DotAttention):
@@ -73,7 +72,7 @@ class GeneralAttention(DotAttention):
 
     def __init__(self, width: int) -> None:
         super().__init__(width)
-        self.key = Linear(width, width, bias=False)
+        self.key = nn.Linear(width, width, bias=False)
 
 
 class AdditiveAttention(DotAttention):
@@ -81,8 +80,8 @@ class AdditiveAttention(DotAttention):
 
     def __init__(self, width: int) -> None:
         super().__init__(width)
-        self.query, self.key = Linear(width, width, bias=False), Linear(width, width, bias=False)
-        self.v = Linear(width, 1, bias=False)
+        self.query, self.key = nn.Linear(width, width, bias=False), nn.Linear(width, width, bias=False)
+        self.v = nn.Linear(width, 1, bias=False)
 
     def scores(self, queries: Tensor, keys: Tensor) -> Tensor:
         return self.v((queries[:, :, None] + keys[:, None]).tanh_()).squeeze(-1)
@@ -99,9 +98,9 @@ class Decoder(nn.Module):
         super().__init__()
         self.embedding, self.attention = embedding, attention
         self.state_shape = (2 if cell == "lstm" else 1, layers, width)
-        self.bridge = Linear(width, math.prod(self.state_shape), activation="tanh")
+        self.bridge = Dense(width, math.prod(self.state_shape), "tanh")
         self.cell = CELLS[cell](2 * width if self.reads_context else width, width, layers, batch_first=True)
-        self.output = Linear(2 * width, width, activation="tanh", dropout=embedding.dropout)
+        self.output = Dense(2 * width, width, "tanh", embedding.dropout.p)
 
     def first_state(self, memory: Memory) -> Tensor:
         """s₀ = tanh(W c)"""
@@ -180,7 +179,8 @@ class RecurrentEncoderDecoder(nn.Module):
         if width % 2:
             raise InputError(f"A width of {width} can't be split between the encoder's two directions")
         self.cell, self.attention, self.width, self.layers = cell, attention, width, layers
-        tokens = Embedding(vocabulary, width)  # one table serves the source, the target and the output layer
+        tokens = nn.Embedding(vocabulary, width)  # one table serves the source, the target and the output layer
+        nn.init.normal_(tokens.weight, std=width**-0.5)
         embedding = TokenEmbedding(tokens, scale=math.sqrt(width), dropout=dropout)
         kinds: dict[str, tuple[type[Decoder], Any]] = {
             "none": (FixedDecoder, None),
@@ -201,12 +201,12 @@ class RecurrentEncoderDecoder(nn.Module):
     def encode(self, source: Tensor, mask: Tensor | None = None) -> Memory:
         if source.ndim != 2 or not source.shape[1]:
             raise InputError(f"The source must be [row, token], with at least one token, not {list(source.shape)}")
-        real = torch.ones_like(source, dtype=torch.bool) if mask is None else mask.bool()
-        if mask is not None and (not real[:, 0].all() or (real[:, 1:] > real[:, :-1]).any()):
+        mask = torch.ones_like(source, dtype=torch.bool) if mask is None else mask.bool()
+        if not mask[:, 0].all() or (mask[:, 1:] > mask[:, :-1]).any():
             raise InputError("Each row of the source needs at least one token, and its padding must come last")
-        states, summary = self.encoder(source, real)
+        states, summary = self.encoder(source, mask)
         attention = self.decoder.attention
-        return Memory(summary, states, attention.key(states) if attention else states, real)
+        return Memory(summary, states, attention.key(states) if attention else states, mask)
 
     def hidden(self, target: Tensor, memory: Memory) -> Tensor:
         return self.decoder(target, memory, self.decoder.first_state(memory))[0]

@@ -13,13 +13,13 @@ from mirada.server import limits, replies
 from mirada.server import task_fields as asking
 from mirada.server.access import Access
 from mirada.server.application import new_application
-from mirada.server.attending import Attended
 from mirada.server.completion_fields import ChatRequest, CompletionRequest
 from mirada.server.completions import chat_plan, complete, completion_plan
 from mirada.server.embeddings import embeddings
+from mirada.server.event_stream import CancellableResponse
 from mirada.server.metrics import Metrics
 from mirada.server.refusals import as_openai
-from mirada.server.served import Models, Served, Visit
+from mirada.server.served import EngineClient, Models, Served
 
 TASKS: dict[str, tuple[type[asking.TaskRequest], Any]] = {
     "translate": (asking.TranslateRequest, replies.Results[replies.Written]),
@@ -43,18 +43,18 @@ def api_application(models: Models, access: Access) -> FastAPI:
 
     @keyed.post("/v1/chat/completions", response_model=replies.Completion[replies.ChatChoice], responses=STREAMS)
     async def chat(asked: ChatRequest) -> Response:
-        visit = models.visit(asked.model, "chat", asked.cache_scope)
-        return Attended(visit, lambda: complete(visit, asked, chat_plan))
+        client = models.client(asked.model, "chat", asked.cache_scope)
+        return CancellableResponse(client, lambda: complete(client, asked, chat_plan))
 
     @keyed.post("/v1/completions", response_model=replies.Completion[replies.TextChoice], responses=STREAMS)
     async def completions(asked: CompletionRequest) -> Response:
-        visit = models.visit(asked.model, "generate", asked.cache_scope)
-        return Attended(visit, lambda: complete(visit, asked, completion_plan))
+        client = models.client(asked.model, "generate", asked.cache_scope)
+        return CancellableResponse(client, lambda: complete(client, asked, completion_plan))
 
     @keyed.post("/v1/embeddings", response_model=replies.Results[replies.Embedding])
     async def embed(asked: asking.EmbeddingRequest) -> Response:
-        visit = models.visit(asked.model, "embed", asked.cache_scope)
-        return _results(visit, lambda: embeddings(visit, asked))
+        client = models.client(asked.model, "embed", asked.cache_scope)
+        return _results(client, lambda: embeddings(client, asked))
 
     for name, (request, reply) in TASKS.items():
         keyed.post(f"/v1/{name}", response_model=reply, name=name.replace("-", "_"))(_task_route(models, request))
@@ -82,18 +82,18 @@ def api_application(models: Models, access: Access) -> FastAPI:
 def _task_route(models: Models, request: Any) -> Callable[..., Any]:
     async def route(asked: request) -> Response:
         task: asking.TaskRequest = asked
-        visit = models.visit(task.model, task.needs(), task.cache_scope)
-        return _results(visit, lambda: task.results(visit.model, visit.loaded.sees_images))
+        client = models.client(task.model, task.needs(), task.cache_scope)
+        return _results(client, lambda: task.results(client.model, client.loaded.sees_images))
 
     return route
 
 
-def _results(visit: Visit, task: Callable[[], list[dict[str, Any]]]) -> Response:
+def _results(client: EngineClient, task: Callable[[], list[dict[str, Any]]]) -> Response:
     async def work() -> dict[str, Any]:
-        data = [{"index": index, **result} for index, result in enumerate(await visit.call(task))]
-        return {"object": "list", "model": visit.name, "data": data, "usage": visit.usage()}
+        data = [{"index": index, **result} for index, result in enumerate(await client.call(task))]
+        return {"object": "list", "model": client.name, "data": data, "usage": client.usage()}
 
-    return Attended(visit, work)
+    return CancellableResponse(client, work)
 
 
 def _card(served: Served) -> replies.ModelCard:

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from mirada.decoding import Sampling, Search
-from mirada.decoding.likelihoods import Likelihood
+from mirada.decoding import Request, Sampling
+from mirada.decoding.logprobs import Logprob
 from mirada.inputs.pieces import Spelling
 
 IMPOSSIBLE = -9999.0  # how OpenAI writes a log-probability of -inf
@@ -14,46 +14,46 @@ IMPOSSIBLE = -9999.0  # how OpenAI writes a log-probability of -inf
 class Piece(NamedTuple):
     number: int
     text: str
-    likelihoods: list[Likelihood]
+    logprobs: list[Logprob]
     finish_reason: str | None
 
 
 @dataclass
 class Choice:
-    """Reads a search from another thread than the one that steps it. A slow reader just gets longer pieces."""
+    """Reads a request from another thread than the one that steps it. A slow reader just gets longer pieces."""
 
     number: int
-    search: Search
-    result: int  # which of the search's
+    request: Request
+    result: int  # which of the request's
     echo: str = ""
-    echoed: list[Likelihood] = field(default_factory=list)
+    echoed: list[Logprob] = field(default_factory=list)
     _characters: int = 0  # taken so far
     _tokens: int = 0
     _begun: bool = False
     _ended: bool = False
 
     def take(self, done: bool) -> Piece | None:
-        """What is new since the last call. Which beams win is known only when the search is `done`."""
-        if self._ended or self.result >= len(self.search.results) or not (done or isinstance(self.search, Sampling)):
+        """What is new since the last call. Which beams win is known only when the request is `done`."""
+        if self._ended or self.result >= len(self.request.results) or not (done or isinstance(self.request, Sampling)):
             return None
-        branch = self.search.results[self.result]
-        reason = branch.finish_reason  # first, because it is the last thing that a step sets
-        text = (branch.text.final() if reason else branch.text.settled())[self._characters :]
+        sequence = self.request.results[self.result]
+        reason = sequence.finish_reason  # first, because it is the last thing that a step sets
+        text = (sequence.text.final() if reason else sequence.text.settled())[self._characters :]
         if not text and not reason:
             return None
-        likelihoods = branch.likelihoods[self._tokens :]
-        self._characters, self._tokens = self._characters + len(text), self._tokens + len(likelihoods)
+        logprobs = sequence.logprobs[self._tokens :]
+        self._characters, self._tokens = self._characters + len(text), self._tokens + len(logprobs)
         if self.echo:
-            likelihoods = [each._replace(offset=each.offset + len(self.echo)) for each in likelihoods]
+            logprobs = [each._replace(offset=each.offset + len(self.echo)) for each in logprobs]
         if not self._begun:
-            text, likelihoods = self.echo + text, self.echoed + likelihoods
+            text, logprobs = self.echo + text, self.echoed + logprobs
         self._begun, self._ended = True, bool(reason)
-        return Piece(self.number, text, likelihoods, reason)
+        return Piece(self.number, text, logprobs, reason)
 
     @property
     def written(self) -> int:
-        results = self.search.results
-        return len(results[self.result].ids) - self.search.prompt_length if self.result < len(results) else 0
+        results = self.request.results
+        return len(results[self.result].ids) - self.request.prompt_length if self.result < len(results) else 0
 
 
 class CompletionForm:
@@ -68,26 +68,26 @@ class CompletionForm:
         return []
 
     def choice(self, piece: Piece, streamed: bool) -> dict[str, Any]:
-        logprobs = self._spelling and self._logprobs(piece.likelihoods)
+        logprobs = self._spelling and self._logprobs(piece.logprobs)
         text = self._text(piece.text, streamed)
         return {"index": piece.number, **text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
 
     def _text(self, text: str, streamed: bool) -> dict[str, Any]:
         return {"text": text}
 
-    def _logprobs(self, likelihoods: list[Likelihood]) -> dict[str, Any]:
-        def top(each: Likelihood) -> dict[str, float]:
+    def _logprobs(self, logprobs: list[Logprob]) -> dict[str, Any]:
+        def top(each: Logprob) -> dict[str, float]:
             """Two ids may be spelt alike, and then the likelier counts."""
             found: dict[str, float] = {}
-            for token, value in (*each.likeliest, (each.token, each.log_probability)):
+            for token, value in (*each.top_logprobs, (each.token, each.logprob)):
                 found.setdefault(_shown(self._spelt(token)), max(value, IMPOSSIBLE))
             return found
 
         return {
-            "tokens": [_shown(self._spelt(each.token)) for each in likelihoods],
-            "token_logprobs": [max(each.log_probability, IMPOSSIBLE) for each in likelihoods],
-            "top_logprobs": [None if math.isnan(each.log_probability) else top(each) for each in likelihoods],
-            "text_offset": [each.offset for each in likelihoods],
+            "tokens": [_shown(self._spelt(each.token)) for each in logprobs],
+            "token_logprobs": [max(each.logprob, IMPOSSIBLE) for each in logprobs],
+            "top_logprobs": [None if math.isnan(each.logprob) else top(each) for each in logprobs],
+            "text_offset": [each.offset for each in logprobs],
         }
 
     def _spelt(self, token: int) -> bytes:
@@ -108,7 +108,7 @@ class ChatForm(CompletionForm):
             return {"delta": {"content": text} if text else {}}
         return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
-    def _logprobs(self, likelihoods: list[Likelihood]) -> dict[str, Any]:
+    def _logprobs(self, logprobs: list[Logprob]) -> dict[str, Any]:
         def entry(token: int, value: float) -> dict[str, Any]:
             return {
                 "token": _shown(spelt := self._spelt(token)),
@@ -117,8 +117,8 @@ class ChatForm(CompletionForm):
             }
 
         content = [
-            entry(each.token, each.log_probability) | {"top_logprobs": [entry(*other) for other in each.likeliest]}
-            for each in likelihoods
+            entry(each.token, each.logprob) | {"top_logprobs": [entry(*other) for other in each.top_logprobs]}
+            for each in logprobs
             if each.token not in self._ends
         ]
         return {"content": content, "refusal": None}

@@ -56,7 +56,7 @@ class Completing(Writing):
         return asked
 
     @property
-    def likeliest(self) -> int | None:
+    def top_logprob_count(self) -> int | None:
         """How many alternatives to list for each token, if log-probabilities are wanted."""
         raise NotImplementedError
 
@@ -85,7 +85,7 @@ class CompletionRequest(Completing):
         return asked if "max_length" in asked else {"max_new_tokens": USUAL_COMPLETION} | asked
 
     @property
-    def likeliest(self) -> int | None:
+    def top_logprob_count(self) -> int | None:
         return self.logprobs
 
     def prompts(self) -> list[Any]:
@@ -139,7 +139,7 @@ class ChatRequest(Completing):
         return super().options() | ({} if newer is None else {"max_new_tokens": newer})
 
     @property
-    def likeliest(self) -> int | None:
+    def top_logprob_count(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
             raise Refusal("top_logprobs needs logprobs: true", field="top_logprobs")
         return self.top_logprobs if self.logprobs else None

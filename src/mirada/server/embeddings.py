@@ -8,11 +8,11 @@ import numpy as np
 from mirada.server import limits
 from mirada.server.fields import check_amount
 from mirada.server.refusals import Refusal
-from mirada.server.served import Visit
+from mirada.server.served import EngineClient
 from mirada.server.task_fields import EmbeddingRequest, listed
 from mirada.tasks.embed import embed, normalised
-from mirada.tasks.loaded import Loaded
-from mirada.tasks.reading import Tokenized
+from mirada.tasks.encoding import Tokenized
+from mirada.tasks.loaded import LoadedModel
 
 # Nothing in the ids shows which tokenizer made them, and LangChain uses OpenAI's whatever the model.
 FOREIGN_IDS = (
@@ -22,8 +22,8 @@ FOREIGN_IDS = (
 )
 
 
-def embeddings(visit: Visit, asked: EmbeddingRequest) -> list[dict[str, Any]]:
-    model, given = visit.loaded, asked.input
+def embeddings(client: EngineClient, asked: EmbeddingRequest) -> list[dict[str, Any]]:
+    model, given = client.loaded, asked.input
     if asked.dimensions not in (None, size := embed(model, [], False).shape[1]):
         raise Refusal(f"{model.name} gives only {size} dimensions", 400, "dimensions", "unsupported_parameter")
     if isinstance(given, list) and isinstance(given[0], int | list) and not model.sees_images:
@@ -43,7 +43,7 @@ def embeddings(visit: Visit, asked: EmbeddingRequest) -> list[dict[str, Any]]:
     return [{"object": "embedding", "embedding": vector} for vector in vectors]
 
 
-def _unwrapped(model: Loaded, ids: Any) -> Tokenized:
+def _unwrapped(model: LoadedModel, ids: Any) -> Tokenized:
     """Ids may come with the special tokens that go around a text, or without."""
     model.checked_ids(ids)
     around = model.tokenizer.wrap([])

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mirada.engine.jobs import Generating
 from mirada.server.served import Models
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -38,10 +39,11 @@ class Metrics(Collector):
             scheduler = served.scheduler
             for kind, count in scheduler.tokens.items():
                 tokens.add_metric([name, kind], count)
-            steps.add_metric([name], scheduler.turns)
-            prompts.add_metric([name, "running"], scheduler.running)
-            prompts.add_metric([name, "waiting"], scheduler.waiting)
-            cache.add_metric([name], scheduler.engine.cache.slots_in_use)
+            steps.add_metric([name], scheduler.steps)
+            jobs = [job for job in list(scheduler.jobs) if isinstance(job, Generating)]
+            prompts.add_metric([name, "running"], sum(len(job.running) for job in jobs))
+            prompts.add_metric([name, "waiting"], sum(len(job.waiting) for job in jobs))
+            cache.add_metric([name], scheduler.runner.slots_in_use)
         yield from (tokens, steps, prompts, cache)
 
     def around(self, app: ASGIApp) -> ASGIApp:
@@ -68,5 +70,5 @@ class Metrics(Collector):
         route = getattr(scope.get("route"), "path", "other")
         self._requests.labels(route, status).inc()
         self._seconds.labels(route).observe(time.monotonic() - began)
-        if (visit := scope.get("visit")) and visit.owner.first_token_at:
-            self._first.labels(visit.name).observe(visit.owner.first_token_at - began)
+        if (client := scope.get("engine_client")) and client.context.first_token_at:
+            self._first.labels(client.name).observe(client.context.first_token_at - began)

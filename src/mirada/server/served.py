@@ -3,23 +3,23 @@
 import asyncio
 import copy
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from contextvars import Context
+from typing import Any, TypeVar
 
-from mirada.decoding import Search
+from mirada.engine.context import RequestContext, current_context
+from mirada.engine.scheduler import Listener
 from mirada.model import Model
-from mirada.runtime.scheduler import Listener, Owner, Scheduler
-from mirada.runtime.seat import Seat
 from mirada.server import limits
 from mirada.server.refusals import Refusal
 from mirada.tasks.abilities import abilities, require
-from mirada.tasks.loaded import Loaded
 from mirada.tasks.routing import Named
 
 Result = TypeVar("Result")
 PICTURES_AT_ONCE = 4  # requests; a decoded photograph takes hundreds of megabytes
+KEPT_PREFIXES, PREFIX_SHARE = 64, 4  # they may take a quarter of the cache's budget
 
 
 class Served:
@@ -29,50 +29,41 @@ class Served:
         self.loaded.name = name  # so that no message shows a folder that an alias hides
         if self.loaded.has_tokenizer:
             _ = self.loaded.tokenizer  # now, so that a damaged one stops the start and not a request
-        self.scheduler = Scheduler(self.loaded.engine, "generate" in self.tasks, self._tell)
-        # Each task prepares its input on a thread of its own, and then sleeps while the scheduler works.
+        self.model, self.scheduler = Model(Named(self.loaded)), self.loaded.scheduler
+        self.scheduler.batcher.prefixes.resize(KEPT_PREFIXES, self.loaded.runner.cache_budget // PREFIX_SHARE)
+        self.scheduler.call_listeners = self._call_listeners
+        # Each request has a thread, on which it prepares its input and then waits for the scheduler, or steps it.
         self.threads = ThreadPoolExecutor(PICTURES_AT_ONCE if self.loaded.sees_images else limits.REQUESTS)
         self.event_loop: asyncio.AbstractEventLoop | None = None
 
     def close(self) -> None:
-        self.scheduler.close()
+        for job in list(self.scheduler.jobs):
+            self.scheduler.cancel(job)
         self.threads.shutdown(cancel_futures=True)
 
-    def _tell(self, listeners: list[Listener]) -> None:
+    def _call_listeners(self, listeners: list[Listener]) -> None:
         """One hand-over for each step, however many streams there are."""
-        assert self.event_loop
         with suppress(RuntimeError):  # a forced stop closes the loop in mid-step
-            self.event_loop.call_soon_threadsafe(lambda: [listener() for listener in listeners])
+            if self.event_loop:
+                self.event_loop.call_soon_threadsafe(lambda: [listener() for listener in listeners])
 
 
-class Seated:
-    """The one loaded model, with a request's seat for its engine."""
-
-    def __init__(self, loaded: Loaded, seat: Seat) -> None:
-        self._loaded, self.engine = loaded, seat
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loaded, name)
-
-
-class Visit:
-    """To the tasks, `model` and `loaded` are an ordinary model. Its work joins that of all other requests."""
+class EngineClient:
+    """One HTTP request's use of a model. Its work joins that of all other requests."""
 
     def __init__(self, served: Served, cache_scope: bytes) -> None:
-        self.name, self.owner, self.began = served.name, Owner(cache_scope), time.monotonic()
-        self._threads, self._seat = served.threads, Seat(served.scheduler, self.owner)
+        self.name, self.model, self.loaded, self._threads = served.name, served.model, served.loaded, served.threads
+        self.context, self.began = RequestContext(cache_scope), time.monotonic()
         served.event_loop = asyncio.get_running_loop()
-        self.loaded = cast(Loaded, Seated(served.loaded, self._seat))
-        self.model = Model(Named(self.loaded))
 
-    async def call(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
-
-    def decode(self, searches: Iterable[Search], listener: Listener | None = None) -> asyncio.Future[None]:
-        return asyncio.wrap_future(self._seat.decode(searches, listener))
+    def call(self, work: Callable[..., Result], *arguments: Any) -> asyncio.Future[Result]:
+        """On a thread, where the library's own functions find this request's context."""
+        variables = Context()
+        variables.run(current_context.set, self.context)
+        return asyncio.get_running_loop().run_in_executor(self._threads, variables.run, work, *arguments)
 
     def usage(self) -> dict[str, int]:
-        prompt, written = self.owner.tokens["prompt"], self.owner.tokens["generated"]
+        prompt, written = self.context.tokens["prompt"], self.context.tokens["generated"]
         return {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
 
 
@@ -87,13 +78,13 @@ class Models:
             raise Refusal(message, 404, "model", "model_not_found")
         return self.served[name]
 
-    def visit(self, name: str | None, task: str, cache_scope: bytes) -> Visit:
+    def client(self, name: str | None, task: str, cache_scope: bytes) -> EngineClient:
         """With no name, the first model that can do the task."""
         able = (served for served in self.served.values() if task in served.tasks)
         served = next(able, next(iter(self.served.values()))) if name is None else self.named(name)
         if task not in served.tasks:
             require(served.loaded, task)
-        return Visit(served, cache_scope)
+        return EngineClient(served, cache_scope)
 
     def close(self) -> None:
         for served in self.served.values():

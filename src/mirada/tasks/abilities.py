@@ -7,33 +7,33 @@ from mirada.catalogue import example_model
 from mirada.errors import InputError
 from mirada.tasks.classify import entailment
 from mirada.tasks.directions import known_pairs
-from mirada.tasks.loaded import Loaded
+from mirada.tasks.loaded import LoadedModel
 
 
-def _continues(model: Loaded) -> bool:
-    return isinstance(model.network, nn.LanguageModel)
+def _continues(model: LoadedModel) -> bool:
+    return isinstance(model.network, nn.GPT)
 
 
-def _chats(model: Loaded) -> bool:
+def _chats(model: LoadedModel) -> bool:
     return _continues(model) and model.has_tokenizer and bool(model.tokenizer.chat_template)
 
 
-def _embeds(model: Loaded) -> bool:
-    return isinstance(model.network, nn.Encoder) or (_continues(model) and "modules.json" in model.checkpoint.files)
+def _embeds(model: LoadedModel) -> bool:
+    return isinstance(model.network, nn.BERT) or (_continues(model) and "modules.json" in model.checkpoint.files)
 
 
-def _translates(model: Loaded) -> bool:
+def _translates(model: LoadedModel) -> bool:
     unspecified = not model.task_settings and model.model_type != "bart"
     return _chats(model) or (model.has_source and (bool(known_pairs(model)) or unspecified))
 
 
-def _summarizes(model: Loaded) -> bool:
+def _summarizes(model: LoadedModel) -> bool:
     if model.recurrent:
         return "summarization" in model.task_settings
     return _chats(model) or (model.has_source and model.model_type != "marian")
 
 
-ABILITIES: dict[str, Callable[[Loaded], bool]] = {
+ABILITIES: dict[str, Callable[[LoadedModel], bool]] = {
     "generate": lambda model: _continues(model) or model.has_source,
     "chat": _chats,
     "perplexity": _continues,
@@ -52,11 +52,11 @@ ABILITIES: dict[str, Callable[[Loaded], bool]] = {
 }
 
 
-def abilities(model: Loaded) -> list[str]:
+def abilities(model: LoadedModel) -> list[str]:
     return [task for task, can in ABILITIES.items() if can(model)]
 
 
-def require(model: Loaded, task: str, pictures: bool = False) -> None:
+def require(model: LoadedModel, task: str, pictures: bool = False) -> None:
     if not ABILITIES[task](model):
         lack = "has no chat template" if task == "chat" and _continues(model) else f"can't do {task}"
         fitting = example_model(task, pictures or model.sees_images)

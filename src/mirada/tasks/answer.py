@@ -9,12 +9,12 @@ import numpy as np
 
 from mirada.errors import InputError
 from mirada.inputs.tokenizer import checked_text
-from mirada.ops.cpu import select
+from mirada.kernels import select
 from mirada.tasks import generate, rewrite, stand_ins
+from mirada.tasks.encoding import TEXTS_AT_ONCE, TokenLogits, softmax, token_logits
 from mirada.tasks.failures import all_or_raise, first_error
-from mirada.tasks.loaded import Loaded
+from mirada.tasks.loaded import LoadedModel
 from mirada.tasks.prompts import checked_top
-from mirada.tasks.reading import TEXTS_AT_ONCE, TokenLogits, softmax, token_logits
 from mirada.tasks.results import Answer, Generation
 from mirada.tasks.words import Word, words_of
 
@@ -24,7 +24,9 @@ T5_REQUEST = "question: {0} context: {1}"
 CHAT_REQUEST = "{1}\n\nAnswer from the text above, in a few words: {0}"
 
 
-def answer(model: Loaded, pairs: list[tuple[Any, Any]], top: int, options: Mapping[str, Any]) -> list[list[Answer]]:
+def answer(
+    model: LoadedModel, pairs: list[tuple[Any, Any]], top: int, options: Mapping[str, Any]
+) -> list[list[Answer]]:
     top = checked_top(top)
     if not all(checked_text(question).strip() for question, _ in pairs):
         raise InputError("The question is empty")
@@ -75,7 +77,9 @@ def _best_spans(context: str, words: list[Word], logits: TokenLogits, top: int) 
     return [Answer(context[start:end], start, end, score) for (start, end), score in spans.items()][:top]
 
 
-def _written(model: Loaded, pairs: list[tuple[Any, Any]], top: int, options: Mapping[str, Any]) -> list[list[Answer]]:
+def _written(
+    model: LoadedModel, pairs: list[tuple[Any, Any]], top: int, options: Mapping[str, Any]
+) -> list[list[Answer]]:
     """Each part of a long text gives an answer, scored by the geometric mean of its tokens' probabilities."""
     form, defaults = T5_REQUEST if model.has_source else CHAT_REQUEST, {"max_new_tokens": 64}
     prompts, counts = [], []

@@ -10,34 +10,34 @@ from mirada.errors import InputError
 from mirada.inputs.chat_template import ChatTemplate, Message, content_text, is_continued
 from mirada.inputs.control_tokens import unescape
 from mirada.inputs.unspellable import check_spelling, unknown_id
-from mirada.tasks.generate import Job, Stream, new_search, resolve, run
-from mirada.tasks.loaded import Loaded
+from mirada.tasks.generate import Continuation, Stream, new_request, resolve, run
+from mirada.tasks.loaded import LoadedModel
 from mirada.tasks.prompts import MAX_CHARACTERS_PER_TOKEN, prompt_ids
 from mirada.tasks.results import Generation
 
 
 def chat(
-    model: Loaded,
+    model: LoadedModel,
     conversations: list[Any],
     asked: Mapping[str, Any],
     variables: Mapping[str, Any],
     defaults: Mapping[str, Any] = {},
 ) -> list[Generation]:
     options, alone = resolve_turn(model, asked, defaults), len(conversations) == 1
-    return run(model, [new_job(model, messages, options, variables, alone) for messages in conversations])
+    return run(model, [continuation(model, messages, options, variables, alone) for messages in conversations])
 
 
-def stream_chat(model: Loaded, messages: Any, asked: Mapping[str, Any], variables: Mapping[str, Any]) -> Stream:
-    return Stream(model, new_job(model, messages, resolve_turn(model, asked), variables, alone=True))
+def stream_chat(model: LoadedModel, messages: Any, asked: Mapping[str, Any], variables: Mapping[str, Any]) -> Stream:
+    return Stream(model, continuation(model, messages, resolve_turn(model, asked), variables, alone=True))
 
 
-def turn_ends(model: Loaded) -> dict[str, Any]:
+def turn_ends(model: LoadedModel) -> dict[str, Any]:
     """Some checkpoints name the token that ends a turn only in their tokenizer."""
     ends = {*resolve(model, {}).eos_token_id, model.tokenizer.special_id("eos_token")} - {None}
     return {"eos_token_id": list(ends)}
 
 
-def rendered(model: Loaded, messages: Any, variables: Mapping[str, Any]) -> tuple[str, np.ndarray]:
+def rendered(model: LoadedModel, messages: Any, variables: Mapping[str, Any]) -> tuple[str, np.ndarray]:
     """The prompt and its ids. The template writes the start token, if there is one."""
     template = ChatTemplate(model.tokenizer, longest=MAX_CHARACTERS_PER_TOKEN * model.context)
     prompt = template.prompt(messages := _checked(messages), variables)
@@ -48,23 +48,21 @@ def rendered(model: Loaded, messages: Any, variables: Mapping[str, Any]) -> tupl
     return unescape(prompt), ids
 
 
-def resolve_turn(model: Loaded, asked: Mapping[str, Any], defaults: Mapping[str, Any] = {}) -> Options:
+def resolve_turn(model: LoadedModel, asked: Mapping[str, Any], defaults: Mapping[str, Any] = {}) -> Options:
     return resolve(model, asked, {**defaults, **turn_ends(model)})
 
 
-def new_job(model: Loaded, messages: Any, options: Options, variables: Mapping[str, Any], alone: bool = False) -> Job:
-    engine, (prompt, ids) = model.engine, rendered(model, messages, variables)
-    options.limit(len(ids), model.context)  # refuses before any cache is taken
-    state = (engine.prefixes.resume(ids) if alone else None) or engine.start()
-    search = new_search(model, ids, options, _reply_text(model, messages, variables, ids, options), state)
-    if alone:
-        prefixes = engine.prefixes  # the present ones, which are closed if the weights may change meanwhile
-        search.on_finish = lambda branch: prefixes.keep(branch.ids, branch.state)
-    return Job(search, prompt)
+def continuation(
+    model: LoadedModel, messages: Any, options: Options, variables: Mapping[str, Any], alone: bool = False
+) -> Continuation:
+    prompt, ids = rendered(model, messages, variables)
+    request = new_request(model, ids, options, _reply_text(model, messages, variables, ids, options))
+    request.is_chat = alone
+    return Continuation(request, prompt)
 
 
 def _reply_text(
-    model: Loaded, messages: Any, variables: Mapping[str, Any], ids: np.ndarray, options: Options
+    model: LoadedModel, messages: Any, variables: Mapping[str, Any], ids: np.ndarray, options: Options
 ) -> TextStream:
     """SentencePiece puts a space before a turn's first word. Inside a turn or after a line break, a space is real."""
     inside = is_continued(messages := _checked(messages), variables) and messages[-1]["content"]

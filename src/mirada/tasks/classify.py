@@ -9,9 +9,9 @@ import numpy as np
 from mirada.errors import InputError
 from mirada.inputs.tokenizer import checked_text
 from mirada.tasks import pictures
-from mirada.tasks.loaded import Loaded
+from mirada.tasks.encoding import averaged, sequence_logits, sigmoid, softmax, windowed
+from mirada.tasks.loaded import LoadedModel
 from mirada.tasks.passages import by_input, passage_logits
-from mirada.tasks.reading import averaged, sequence_logits, sigmoid, softmax, windowed
 from mirada.tasks.recipe import Step, is_cross_encoder, recipe_of
 from mirada.tasks.results import Label
 
@@ -20,7 +20,7 @@ MAX_LABELS = 10_000
 INVISIBLE = {"Cc", "Cf", "Zs", "Zl", "Zp"}  # Unicode's controls and spaces
 
 
-def classify(model: Loaded, inputs: list[Any], multi_label: bool | None, truncate: bool) -> list[list[Label]]:
+def classify(model: LoadedModel, inputs: list[Any], multi_label: bool | None, truncate: bool) -> list[list[Label]]:
     problem = model.checkpoint.config.get("problem_type")
     independent = problem == "multi_label_classification" if multi_label is None else multi_label
 
@@ -49,7 +49,7 @@ def classify(model: Loaded, inputs: list[Any], multi_label: bool | None, truncat
 
 
 def zero_shot(
-    model: Loaded, texts: list[Any], labels: Any, hypothesis: str, multi_label: bool | None, truncate: bool
+    model: LoadedModel, texts: list[Any], labels: Any, hypothesis: str, multi_label: bool | None, truncate: bool
 ) -> list[list[Label]]:
     """How strongly each text entails the hypothesis about each label (Yin et al. 2019)."""
     names = [name.strip() for name in labels.split(",")] if isinstance(labels, str) else labels
@@ -73,24 +73,24 @@ def zero_shot(
     return [[] if _is_blank(text) else _ranked(names, next(rows)) for text in texts]
 
 
-def entailment(model: Loaded) -> int | None:
+def entailment(model: LoadedModel) -> int | None:
     """Which output means "entailment", if the model was trained for inference."""
     return next((number for number, label in enumerate(model.labels) if label.lower().startswith("entail")), None)
 
 
-def next_sentence(model: Loaded, pairs: list[tuple[Any, Any]], truncate: bool) -> list[float | None]:
+def next_sentence(model: LoadedModel, pairs: list[tuple[Any, Any]], truncate: bool) -> list[float | None]:
     rows = text_scores(model, "next_sentence", (pair for pair in pairs if not _is_blank(pair)), softmax, truncate)
     return [None if _is_blank(pair) else float(next(rows)[0]) for pair in pairs]
 
 
-def pair_scores(model: Loaded, pairs: list[Any], truncate: bool, prompt: str | None = None) -> list[float]:
+def pair_scores(model: LoadedModel, pairs: list[Any], truncate: bool, prompt: str | None = None) -> list[float]:
     """A cross-encoder's score. A long document matches as well as its best passage does (Dai and Callan 2019)."""
     activation = recipe_of(model).activation
     return [float(activation(logits).max()) for logits in passage_logits(model, pairs, truncate, prompt)]
 
 
 def text_scores(
-    model: Loaded, head: str, inputs: Iterable[Any], to_scores: Step, truncate: bool, anywhere: bool = False
+    model: LoadedModel, head: str, inputs: Iterable[Any], to_scores: Step, truncate: bool, anywhere: bool = False
 ) -> Iterator[np.ndarray]:
     """A long text's scores are the average of its windows', or their highest if a label may apply `anywhere` in it."""
     for groups in windowed(model, inputs, model.context, truncate):

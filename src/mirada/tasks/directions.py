@@ -9,7 +9,7 @@ from mirada.errors import InputError
 from mirada.inputs import languages
 from mirada.inputs.languages import Variety
 from mirada.inputs.tokenizer import Tokenizer
-from mirada.tasks.loaded import Loaded
+from mirada.tasks.loaded import LoadedModel
 
 CHAT_REPLY_TOKENS = 384
 SCRIPTS = {"Hant": "Traditional characters", "Latn": "Latin script", "Cyrl": "Cyrillic script"}
@@ -25,20 +25,20 @@ class Direction(NamedTuple):
     defaults: dict[str, Any]  # for decoding
 
 
-def known_pairs(model: Loaded) -> dict[tuple[str, str], dict[str, Any]]:
+def known_pairs(model: LoadedModel) -> dict[tuple[str, str], dict[str, Any]]:
     matches = (
         (re.fullmatch(r"translation_(\w+)_to_(\w+)", task), value) for task, value in model.task_settings.items()
     )
     return {(match[1], match[2]): settings for match, settings in matches if match}
 
 
-def marian_languages(model: Loaded) -> tuple[str, str]:
+def marian_languages(model: LoadedModel) -> tuple[str, str]:
     """What a Marian tokenizer says that it reads and writes: a language, a group of them, or nothing."""
     settings = model.checkpoint.settings("tokenizer_config.json")
     return str(settings.get("source_lang") or ""), str(settings.get("target_lang") or "")
 
 
-def target_tags(model: Loaded) -> list[str]:
+def target_tags(model: LoadedModel) -> list[str]:
     """Of a Marian model that writes several languages: "ara" for the token >>ara<<."""
     if model.tokenizer not in _tags:
         tokens = model.tokenizer.backend.get_vocab()
@@ -46,7 +46,7 @@ def target_tags(model: Loaded) -> list[str]:
     return _tags[model.tokenizer]
 
 
-def direction(model: Loaded, source: str | None, target: str | None) -> Direction:
+def direction(model: LoadedModel, source: str | None, target: str | None) -> Direction:
     source = None if source is None else languages.code(source)
     wanted = None if target is None else languages.variety(target)
     if not model.has_source:
@@ -71,7 +71,7 @@ def _request(source: str | None, wanted: Variety | None) -> Direction:
     return Direction(source, request, {"max_new_tokens": CHAT_REPLY_TOKENS})
 
 
-def _marian_direction(model: Loaded, source: str | None, wanted: Variety | None) -> Direction:
+def _marian_direction(model: LoadedModel, source: str | None, wanted: Variety | None) -> Direction:
     (reads, writes), tags = marian_languages(model), target_tags(model)
     refusal = InputError(f"{model.name} translates {reads} to {writes}, not {source or reads} to {wanted or writes}")
     only_source = language if len(language := _language(reads) or "") == 2 else None  # not a group, such as zlw

@@ -9,32 +9,34 @@ from typing import Any
 
 import numpy as np
 
-from mirada.decoding.search import check_finite
+from mirada.decoding.request import check_finite
 from mirada.errors import InputError
 from mirada.inputs.chat_template import ChatTemplate
 from mirada.inputs.control_tokens import unescape
 from mirada.inputs.tokenizer import Wrapped, checked_text
 from mirada.tasks import pictures
 from mirada.tasks.classify import pair_scores
-from mirada.tasks.loaded import Loaded
-from mirada.tasks.reading import TEXTS_AT_ONCE, Tokenized, Window, averaged, chunks, reading, windows
+from mirada.tasks.encoding import TEXTS_AT_ONCE, Tokenized, Window, averaged, chunks, encoder_input, windows
+from mirada.tasks.loaded import LoadedModel
 from mirada.tasks.recipe import SIMILARITIES, is_cross_encoder, recipe_of
 from mirada.tasks.recipe import normalised as normalised
 
 PROMPT_NAME = re.compile(r"[\w-]+", re.ASCII)  # a prompt's own text has spaces or punctuation
 
 
-def embed(model: Loaded, inputs: list[Any], truncate: bool, prompt: str | None = None) -> np.ndarray:
+def embed(model: LoadedModel, inputs: list[Any], truncate: bool, prompt: str | None = None) -> np.ndarray:
     """A picture's vector is its first token's. A long text's is the average of its windows'."""
     if not model.sees_images:
         return Embedder.asked(model, prompt).vectors(inputs, truncate)
     if prompt:
         raise InputError(f"{model.name} reads pictures, so it takes no prompt")
-    rows = [hidden[0] for hidden in pictures.hidden_states(model, inputs, wanted=[0])]
+    rows = [hidden[0] for hidden in pictures.hidden_states(model, inputs, output_rows=[0])]
     return np.array(rows, np.float32).reshape(len(inputs), len(model.embedding.projection.weight))
 
 
-def similarity(model: Loaded, pairs: list[tuple[Any, Any]], truncate: bool, prompt: str | None = None) -> list[float]:
+def similarity(
+    model: LoadedModel, pairs: list[tuple[Any, Any]], truncate: bool, prompt: str | None = None
+) -> list[float]:
     """How close the two embeddings are, or the score of a model that was trained to compare pairs."""
     if is_cross_encoder(model):
         return pair_scores(model, pairs, truncate, Embedder.asked(model, prompt).prompt)
@@ -57,7 +59,7 @@ def similarity(model: Loaded, pairs: list[tuple[Any, Any]], truncate: bool, prom
 class Embedder:
     """A text model with one of its prompts."""
 
-    model: Loaded
+    model: LoadedModel
     prompt: str
     role: str | None  # "query" or "document", which may have their own limits and their own parts of the chat template
 
@@ -67,7 +69,7 @@ class Embedder:
         self.is_plain = not self.prompt and not self.recipe.message_format
 
     @classmethod
-    def asked(cls, model: Loaded, prompt: str | None) -> "Embedder":
+    def asked(cls, model: LoadedModel, prompt: str | None) -> "Embedder":
         """`prompt` is the name of one of the checkpoint's, or the prompt itself."""
         recipe = recipe_of(model)
         if prompt is None:
@@ -84,8 +86,10 @@ class Embedder:
         result = np.empty((len(inputs), recipe.width), np.float32)
         for start in range(0, len(inputs), TEXTS_AT_ONCE):
             groups = self._windows(inputs[start : start + TEXTS_AT_ONCE], truncate)
-            readings = (reading(model, each.wrapped.ids, each.wrapped.types) for group in groups for each in group)
-            pooled = np.stack([recipe.pool(hidden, self._unpooled) for hidden in model.engine.read(readings)])
+            readings = (
+                encoder_input(model, each.wrapped.ids, each.wrapped.types) for group in groups for each in group
+            )
+            pooled = np.stack([recipe.pool(hidden, self._unpooled) for hidden in model.scheduler.encode(readings)])
             result[start : start + len(groups)] = recipe.finish(averaged(pooled, groups))
         return check_finite(result)
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from mirada.inputs import languages
 from mirada.inputs.tokenizer import Pieces
-from mirada.tasks.loaded import Loaded
-from mirada.tasks.reading import TEXTS_AT_ONCE, softmax, token_logits
+from mirada.tasks.encoding import TEXTS_AT_ONCE, softmax, token_logits
+from mirada.tasks.loaded import LoadedModel
 from mirada.tasks.results import Entity
 from mirada.tasks.words import APOSTROPHES, Word, is_linked, is_punctuation, is_trailing, words_of
 
@@ -28,7 +28,7 @@ class Habits(NamedTuple):
     split_words: bool  # its entities may start or end inside a word, as Vic does in "Vic-based"
 
     @classmethod
-    def of(cls, model: Loaded) -> "Habits":
+    def of(cls, model: LoadedModel) -> "Habits":
         stored = model.checkpoint.config.section(SETTING)
         stored.only(mirada_format=FORMAT)
         window, sentence = (
@@ -44,7 +44,7 @@ class Tagged(NamedTuple):
     score: float = 1.0
 
 
-def entities(model: Loaded, texts: list[Any]) -> list[list[Entity]]:
+def entities(model: LoadedModel, texts: list[Any]) -> list[list[Entity]]:
     tags, habits = [parse_tag(label) for label in model.labels], Habits.of(model)
     found = []
     for start in range(0, len(texts), TEXTS_AT_ONCE):
@@ -59,7 +59,7 @@ def entities(model: Loaded, texts: list[Any]) -> list[list[Entity]]:
     return found
 
 
-def _logits(model: Loaded, texts: list[str], pieces: list[Pieces], habits: Habits) -> list[np.ndarray]:
+def _logits(model: LoadedModel, texts: list[str], pieces: list[Pieces], habits: Habits) -> list[np.ndarray]:
     """A text longer than a window is read by windows and by sentences, and the two readings are averaged.
 
     Each makes up for the other: a window mixes unrelated sentences, and a sentence may have been cut in a name.

@@ -11,27 +11,28 @@ import torch
 from mirada import nn
 from mirada.checkpoints import Checkpoint
 from mirada.checkpoints.weight_files import weight_files
+from mirada.engine.placement import Placement
+from mirada.engine.recurrent import RecurrentRunner
+from mirada.engine.runner import ModelRunner
+from mirada.engine.scheduler import Scheduler
+from mirada.engine.weights import Weights, parameter_shapes
 from mirada.errors import CheckpointError, InputError
 from mirada.inputs.tokenizer import Tokenizer
 from mirada.inputs.unspellable import with_gaps
 from mirada.machine import require_memory
-from mirada.runtime import Engine
-from mirada.runtime.edits import parameter_shapes
-from mirada.runtime.placement import Placement
-from mirada.runtime.recurrent import RecurrentEngine
 
 # Old versions of transformers wrote all their defaults into config.json. These two were nobody's choice.
 LIBRARY_DEFAULTS = {"max_length": 20, "top_k": 50}
 TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
 
 
-class Loaded:
+class LoadedModel:
     def __init__(self, checkpoint: Checkpoint, placement: Placement | None, weights: bool = True) -> None:
         """With no placement there is no engine: training holds the weights, and prepares its input as tasks do.
 
         Without `weights`, the model can be described but not run.
         """
-        self.checkpoint, self.name, self.context = checkpoint, checkpoint.name, checkpoint.design.context
+        self.checkpoint, self.name, self.context = checkpoint, checkpoint.name, checkpoint.spec.context
         self.network: Any = checkpoint.network
         self.model_type: str = checkpoint.config.get("model_type")
         self.recurrent = isinstance(self.network, nn.RecurrentEncoderDecoder)
@@ -45,19 +46,19 @@ class Loaded:
             )
             require_memory(needed, self.name, "choose a smaller model" + ("" if int8 else ", or the precision int8"))
         self._stamp = _stamp(checkpoint)
-        kind = RecurrentEngine if self.recurrent else Engine
-        self.engine: Engine = kind(self.network, self.context, placement, checkpoint.value)
-        self.engine.fill(checkpoint.weights() if weights else ())
+        self.weights = Weights(self.network, placement, checkpoint.value)
+        self.weights.fill(checkpoint.weights() if weights else ())
+        self.runner = (RecurrentRunner if self.recurrent else ModelRunner)(self.weights, self.context)
+        self.scheduler = Scheduler(self.runner)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle names the checkpoint. It holds the network too if the user may have edited that."""
-        with self.engine.lock:
-            edited = self.engine.copy_of_network() if self.engine.was_thawed else None
-        return _unpickled, (self.name, self.checkpoint.folder.resolve(), self._stamp, self.engine.placement, edited)
+        edited = (self.weights.copy_of_network(), self.weights.frozen) if self.weights.exposed else None
+        return _unpickled, (self.name, self.checkpoint.folder.resolve(), self._stamp, self.weights.placement, edited)
 
-    def __copy__(self) -> "Loaded":
+    def __copy__(self) -> "LoadedModel":
         """Another handle on the same weights."""
-        twin = object.__new__(Loaded)
+        twin = object.__new__(LoadedModel)
         vars(twin).update(vars(self))
         return twin
 
@@ -74,7 +75,7 @@ class Loaded:
         """Of the stack that reads the user's input."""
         return (getattr(self.network, "encoder", None) or self.network.decoder).embedding
 
-    @cached_property
+    @property
     def heads(self) -> dict[str, nn.Head]:
         return dict(getattr(self.network, "heads", {}))
 
@@ -86,7 +87,8 @@ class Loaded:
     def width(self) -> int:
         if self.recurrent:
             return self.network.width
-        return len(next(x for x in self.network.modules() if isinstance(x, nn.Block)).attention.output.weight)
+        block: Any = next(x for x in self.network.modules() if isinstance(x, nn.Block))
+        return len(block.attention_norm.weight)
 
     @property
     def sees_images(self) -> bool:
@@ -94,8 +96,8 @@ class Loaded:
 
     @property
     def has_source(self) -> bool:
-        """Whether it generates from an encoder's reading of the input, as opposed to continuing it."""
-        return self.recurrent or isinstance(self.network, nn.EncoderDecoder)
+        """Whether it generates from an encoder's output, as opposed to continuing it."""
+        return self.recurrent or isinstance(self.network, nn.Transformer)
 
     @cached_property
     def generation_settings(self) -> dict[str, Any]:
@@ -120,10 +122,10 @@ class Loaded:
     def save(self, folder: Path, overwrite: bool) -> None:
         if self._attention() != self._stored_attention:
             raise InputError("The attention is no longer what the config describes; to keep one, use train --attention")
-        if self.engine.shapes != parameter_shapes(self.network):
+        if self.weights.shapes != parameter_shapes(self.network):
             raise InputError("The network's parameters or their shapes are no longer those that its config describes")
-        with self.engine.lock:
-            values = self.engine.stored_value
+        with self.weights.in_use():
+            values = self.weights.stored_value
             # One edited tensor makes the whole folder float32, or transformers would round it when loading.
             dtypes = {values(parameter).dtype for parameter in self.network.parameters()}
             self.checkpoint.save(folder, values, dtypes.pop() if len(dtypes) == 1 else torch.float32, overwrite)
@@ -153,7 +155,7 @@ class Loaded:
             raise InputError(f"{what} has {tokens} tokens, but the limit of {self.name} is {limit}")
 
     def _attention(self) -> list[Any]:
-        return [layer.heads for layer in self.network.modules() if isinstance(layer, nn.MultiHeadAttention)]
+        return [layer.config for layer in self.network.modules() if isinstance(layer, nn.DotProductAttention)]
 
     @cached_property
     def _input_vocabulary(self) -> int:
@@ -166,18 +168,20 @@ def _stamp(checkpoint: Checkpoint) -> list[tuple[int, int]]:
     return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files)]
 
 
-def _unpickled(name: str, folder: Path, stamp: Any, placement: Placement, edited: Any) -> Loaded:
+def _unpickled(name: str, folder: Path, stamp: Any, placement: Placement, edited: Any) -> LoadedModel:
     checkpoint = Checkpoint(folder)
     if _stamp(checkpoint) != stamp:
         raise CheckpointError(f"{folder} has changed since the model that was pickled was loaded from it")
     checkpoint.name = name
     if edited is None:
-        return Loaded(checkpoint, placement)
+        return LoadedModel(checkpoint, placement)
     network, frozen = edited
-    original, checkpoint.network = Loaded(checkpoint, None), network
-    model = Loaded(checkpoint, placement, weights=False)
-    model._stored_attention, model.engine.shapes = original._stored_attention, parameter_shapes(original.network)
-    model.engine.thaw()
+    original, checkpoint.network = LoadedModel(checkpoint, None), network
+    model = LoadedModel(checkpoint, placement, weights=False)
+    values = [(parameter, parameter.data) for parameter in network.parameters()]
+    model._stored_attention, model.weights.shapes = original._stored_attention, parameter_shapes(original.network)
+    model.weights.thaw()
+    model.weights.fill(values)
     if frozen:
-        model.engine.freeze()
+        model.weights.freeze()
     return model

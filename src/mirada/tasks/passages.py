@@ -10,8 +10,8 @@ import numpy as np
 
 from mirada.errors import InputError
 from mirada.inputs.tokenizer import checked_text
-from mirada.tasks.loaded import Loaded
-from mirada.tasks.reading import Window, overlapping, sequence_logits, windows
+from mirada.tasks.encoding import Window, overlapping, sequence_logits, windows
+from mirada.tasks.loaded import LoadedModel
 from mirada.tasks.recipe import recipe_of
 
 PAIRS_AT_ONCE = 256
@@ -19,7 +19,7 @@ PASSAGE = 128  # tokens. These models learn from short texts, and overlook much 
 
 
 def passage_logits(
-    model: Loaded, pairs: Iterable[tuple[str, str]], truncate: bool, prompt: str | None = None
+    model: LoadedModel, pairs: Iterable[tuple[str, str]], truncate: bool, prompt: str | None = None
 ) -> Iterator[np.ndarray]:
     """[passage, label] for each pair. A pair that fits the model is one passage."""
     recipe, pairs = recipe_of(model), iter(pairs)
@@ -36,7 +36,7 @@ def by_input(rows: np.ndarray, groups: list[list[Window]]) -> list[np.ndarray]:
     return np.split(rows, np.cumsum([len(group) for group in groups[:-1]], dtype=np.int64))
 
 
-def _passages(model: Loaded, first: list[int], second: list[int], limit: int, truncate: bool) -> list[Window]:
+def _passages(model: LoadedModel, first: list[int], second: list[int], limit: int, truncate: bool) -> list[Window]:
     """They are parts of the longer text, and overlap by half, so that no border cuts the one that matters."""
     if len(whole := windows(model, first, second, limit, truncate)) == 1:
         return whole

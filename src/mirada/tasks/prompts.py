@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mirada.errors import InputError
-from mirada.tasks.loaded import Loaded
+from mirada.tasks.loaded import LoadedModel
 
 Result = TypeVar("Result")
 MAX_CHARACTERS_PER_TOKEN = 256  # on average; past this a text is refused without tokenizing it
@@ -63,8 +63,8 @@ def checked_top(top: Any) -> int:
     return int(top)
 
 
-def prompt_ids(model: Loaded, prompt: Any, special_tokens: bool = True) -> np.ndarray:
-    limit = model.checkpoint.design.source_context or model.context
+def prompt_ids(model: LoadedModel, prompt: Any, special_tokens: bool = True) -> np.ndarray:
+    limit = model.checkpoint.spec.source_context or model.context
     if isinstance(prompt, str):
         if len(prompt) > MAX_CHARACTERS_PER_TOKEN * limit:
             raise InputError(f"The prompt has {len(prompt)} characters, far past the limit of {limit} tokens")

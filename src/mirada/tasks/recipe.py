@@ -22,8 +22,8 @@ from mirada.checkpoints import Checkpoint
 from mirada.checkpoints.snapshot import MODULE_WEIGHTS
 from mirada.errors import CheckpointError, first_line
 from mirada.inputs.tokenizer import Tokenizer
-from mirada.tasks.loaded import Loaded
-from mirada.tasks.reading import sigmoid
+from mirada.tasks.encoding import sigmoid
+from mirada.tasks.loaded import LoadedModel
 
 Step = Callable[[np.ndarray], np.ndarray]
 
@@ -66,14 +66,14 @@ TEMPLATE_OPTIONS = (".chat_template", ".continue_final_message")  # stored among
 _recipes: WeakKeyDictionary[Checkpoint, "Recipe"] = WeakKeyDictionary()
 
 
-def recipe_of(model: Loaded) -> "Recipe":
+def recipe_of(model: LoadedModel) -> "Recipe":
     if model.checkpoint not in _recipes:
         with _reading(model.name):
             _recipes[model.checkpoint] = Recipe(model)
     return _recipes[model.checkpoint]
 
 
-def is_cross_encoder(model: Loaded) -> bool:
+def is_cross_encoder(model: LoadedModel) -> bool:
     """Whether it gives one score to a pair of texts."""
     return "sequence" in model.heads and len(model.labels) == 1 and not model.sees_images
 
@@ -85,7 +85,7 @@ def normalised(rows: np.ndarray) -> np.ndarray:
 class Recipe:
     """For a checkpoint with no such files: the mean of the tokens, and the cosine."""
 
-    def __init__(self, model: Loaded) -> None:
+    def __init__(self, model: LoadedModel) -> None:
         checkpoint = model.checkpoint
         self._name, self._config = model.name, checkpoint.config.values
         self._settings = checkpoint.settings("config_sentence_transformers.json")
@@ -139,7 +139,7 @@ class Recipe:
             raise ValueError(f"it has no prompt {default!r}, which is its default_prompt_name")
         self.default_prompt: str = named.get(default, "")
 
-    def _read_transformer(self, model: Loaded, task: str) -> None:
+    def _read_transformer(self, model: LoadedModel, task: str) -> None:
         """Each setting is taken out as it is read, so that any unknown one is left over."""
         files = [file for file in model.checkpoint.files if fnmatch(file, "sentence_*_config.json")]
         stored = model.checkpoint.settings(min(files, key=lambda file: "_bert_" not in file, default=""))
@@ -233,7 +233,7 @@ def _size(key: str, value: Any) -> int:
     return value or 0
 
 
-def _lower_casing(model: Loaded) -> Tokenizer:
+def _lower_casing(model: LoadedModel) -> Tokenizer:
     """Python's `lower` would also change the special tokens, and has another rule for a final sigma."""
     tokenizer = Tokenizer(model.checkpoint.files, model.model_type)
     own = tokenizer.backend.normalizer

@@ -10,14 +10,14 @@ from mirada.inputs import languages
 from mirada.inputs.tokenizer import checked_text
 from mirada.inputs.unspellable import Span
 from mirada.tasks import chat, generate
-from mirada.tasks.loaded import Loaded
+from mirada.tasks.loaded import LoadedModel
 from mirada.tasks.results import Generation
 
 LONGEST_CHAT_PART = 2048  # tokens; small chat models lose track of more
 CHAT_TEMPLATE_TOKENS = 64
 
 
-def room(model: Loaded, instruction: str) -> int:
+def room(model: LoadedModel, instruction: str) -> int:
     """Tokens of text that fit beside the instruction. A chat model needs room for its reply too."""
     limit = model.context if model.has_source else min(LONGEST_CHAT_PART, model.context // 2 - CHAT_TEMPLATE_TOKENS)
     if (left := limit - len(model.tokenizer.encode(instruction))) < 8:
@@ -25,7 +25,7 @@ def room(model: Loaded, instruction: str) -> int:
     return left
 
 
-def fitting_sentences(model: Loaded, text: str, most: int, language: str = "en") -> list[tuple[Span, int]]:
+def fitting_sentences(model: LoadedModel, text: str, most: int, language: str = "en") -> list[tuple[Span, int]]:
     """Sentences and their token counts. One with over `most` tokens is cut, at a clause or a word if possible."""
     spans = languages.sentences(checked_text(text), language)
     counts = map(len, model.tokenizer.encode_many([text[start:end] for start, end in spans]))
@@ -34,7 +34,7 @@ def fitting_sentences(model: Loaded, text: str, most: int, language: str = "en")
     ]
 
 
-def _halved(model: Loaded, text: str, span: Span, count: int, most: int) -> list[tuple[Span, int]]:
+def _halved(model: LoadedModel, text: str, span: Span, count: int, most: int) -> list[tuple[Span, int]]:
     start, end = span
     if count <= most or end - start < 2:
         return [(span, count)]
@@ -49,7 +49,7 @@ def _halved(model: Loaded, text: str, span: Span, count: int, most: int) -> list
     return [piece for half, n in zip(halves, counts, strict=True) for piece in _halved(model, text, half, n, most)]
 
 
-def parts(model: Loaded, text: Any, most: int, truncate: bool = False) -> list[Span]:
+def parts(model: LoadedModel, text: Any, most: int, truncate: bool = False) -> list[Span]:
     """Runs of whole sentences, each of at most `most` tokens, and all about as long."""
     total = len(model.tokenizer.encode_many([text])[0])
     if total <= most:
@@ -71,7 +71,9 @@ def parts(model: Loaded, text: Any, most: int, truncate: bool = False) -> list[S
     return spans[:1] if truncate else spans
 
 
-def write(model: Loaded, prompts: list[str], asked: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[Generation]:
+def write(
+    model: LoadedModel, prompts: list[str], asked: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> list[Generation]:
     """Give each prompt to an encoder-decoder as it is, or to a chat model as a user's message."""
     if model.has_source:
         return generate.generate(model, list(map(model.tokenizer.encode, prompts)), asked, defaults)

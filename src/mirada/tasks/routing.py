@@ -9,16 +9,16 @@ from typing import Any
 
 from mirada import catalogue
 from mirada.checkpoints import Checkpoint
+from mirada.engine.placement import Placement
 from mirada.errors import CheckpointError, InputError, MiradaError, ResourceError
 from mirada.inputs import languages
-from mirada.runtime.placement import Placement
 from mirada.tasks.abilities import ABILITIES, require
 from mirada.tasks.failures import all_or_raise, results_or_errors
-from mirada.tasks.loaded import Loaded
+from mirada.tasks.loaded import LoadedModel
 from mirada.tasks.results import Label
 
 # Does a task with one model, on some inputs, whose language may be known.
-Work = Callable[[Loaded, list[Any], str | None], Any]
+Work = Callable[[LoadedModel, list[Any], str | None], Any]
 OTHERS = languages.NAMES.keys() - {"en"}
 RETRY_SECONDS = 300  # before a default that failed to load is tried again
 
@@ -26,7 +26,7 @@ RETRY_SECONDS = 300  # before a default that failed to load is tried again
 class Named:
     target = None
 
-    def __init__(self, model: Loaded, language: str | None = None) -> None:
+    def __init__(self, model: LoadedModel, language: str | None = None) -> None:
         self.main, self._language = model, language
 
     def run(self, task: str, inputs: list[Any], work: Work, source: Any = None, target: Any = None) -> Any:
@@ -34,11 +34,11 @@ class Named:
         require(self.main, task, pictures)
         return work(self.main, inputs, source or self._language)
 
-    def for_input(self, value: Any) -> Loaded:
+    def for_input(self, value: Any) -> LoadedModel:
         return self.main
 
     def __str__(self) -> str:
-        return f"{self.main.name} ({self.main.engine.backend.description})"
+        return f"{self.main.name} ({self.main.weights.backend.description})"
 
 
 class Defaults:
@@ -47,9 +47,9 @@ class Defaults:
     def __init__(self, task: str, language: str | None, placement: Placement) -> None:
         self._task, self._placement = catalogue.task_name(task), placement
         self._language, self.target = _language_and_target(self._task, language)
-        self._models: dict[str, Loaded] = {}
+        self._models: dict[str, LoadedModel] = {}
         self._failures: dict[str, tuple[float, MiradaError]] = {}
-        self._latest: Loaded | None = None
+        self._latest: LoadedModel | None = None
         self._lock = threading.Lock()
         if self._language and self._task != "translate":
             catalogue.default_model(self._task, self._language)  # refuses now, not at the first call
@@ -61,7 +61,7 @@ class Defaults:
         vars(self).update(state, _lock=threading.Lock())
 
     @property
-    def main(self) -> Loaded:
+    def main(self) -> LoadedModel:
         """The model that answered last, or else the one that most likely will."""
         language = self._language or (None if self._task in catalogue.ONE_SPACE else "en")
         target = languages.code(self.target) if self.target else ("de" if language == "en" else "en")
@@ -100,14 +100,14 @@ class Defaults:
                 results[place] = result
         return all_or_raise(results)
 
-    def for_input(self, value: Any) -> Loaded:
+    def for_input(self, value: Any) -> LoadedModel:
         """The model that would do the task on this."""
         return self.run(self._task, [value], lambda model, *_: [model])[0]
 
     def __str__(self) -> str:
         return f"default for {self._task}"
 
-    def _load(self, name: str, detected: str | None = None) -> Loaded:
+    def _load(self, name: str, detected: str | None = None) -> LoadedModel:
         """A stray row can bring in another language's model, so the user is told why it is wanted."""
         why = f" for text that seems to be in {languages.name(detected or '')}" * (detected in OTHERS)
         with self._lock:
@@ -116,7 +116,7 @@ class Defaults:
             if name not in self._models:
                 print(f"Using {name}{why}.", file=sys.stderr)
                 try:
-                    self._models[name] = Loaded(Checkpoint(name), self._placement)
+                    self._models[name] = LoadedModel(Checkpoint(name), self._placement)
                 except (CheckpointError, ResourceError) as error:
                     advice = "name another model" + ", or set the language if that is wrong" * bool(why)
                     failure = type(error)(f"{error}. It is the default{why}; {advice}")

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from mirada.machine import require_memory
 from mirada.tasks import pictures
-from mirada.tasks.loaded import Loaded
+from mirada.tasks.loaded import LoadedModel
 
 
-def segment(model: Loaded, sources: list[Any]) -> list[np.ndarray]:
+def segment(model: LoadedModel, sources: list[Any]) -> list[np.ndarray]:
     return [_labelled(model, *pictures.prepared(model, source)) for source in sources]
 
 
@@ -22,8 +22,8 @@ def stretched(scores: Tensor, pixels: Any, patch: int, size: tuple[int, ...]) ->
     return F.interpolate(grid[None], size, mode="bilinear")[0]
 
 
-def _labelled(model: Loaded, pixels: Tensor, size: tuple[int, int]) -> np.ndarray:
+def _labelled(model: LoadedModel, pixels: Tensor, size: tuple[int, int]) -> np.ndarray:
     width, height = size
     require_memory(4 * width * height * (len(model.labels) + 3), "The picture's scores", "make it smaller")
-    scores = model.engine.apply(model.heads["patches"], next(pictures.hidden_states(model, [pixels])))
+    scores = model.runner.apply(model.heads["patches"], next(pictures.hidden_states(model, [pixels])))
     return stretched(torch.from_numpy(scores), pixels, model.embedding.patch, (height, width)).max(0).indices.numpy()

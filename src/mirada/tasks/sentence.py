@@ -11,7 +11,7 @@ from mirada.inputs.markup import Verbatim
 from mirada.inputs.unspellable import unspellable
 from mirada.inputs.wrapping import UNSPACED
 from mirada.tasks import stand_ins
-from mirada.tasks.loaded import Loaded
+from mirada.tasks.loaded import LoadedModel
 
 BREAK = re.compile(r"(?<![ \t])[ \t]*+(?:\r\n?|\n)[ \t>]*+")  # with the margin of the next line
 UNSPACED_BREAK = re.compile(rf"(?<=[^\W\d]-)\n|(?<=[{UNSPACED}])\n(?=[{UNSPACED}])")
@@ -33,7 +33,7 @@ class Sentence:
     breaks: list[tuple[float, str]]  # each line break, and the share of the sentence that comes before it
 
     @classmethod
-    def read(cls, model: Loaded, text: str, spans: list[Verbatim]) -> "Sentence":
+    def read(cls, model: LoadedModel, text: str, spans: list[Verbatim]) -> "Sentence":
         """`spans` are the text's markup. Words that the model can't spell are kept too."""
         edges = [0, *(edge for span in spans for edge in span[:2]), len(text)]
         between = list(zip(edges[::2], edges[1::2], strict=True))
@@ -127,7 +127,7 @@ class Sentence:
         return "".join(run + each for run, each in zip(runs, [*between, ""], strict=True))
 
 
-def _plain(model: Loaded, run: str) -> str:
+def _plain(model: LoadedModel, run: str) -> str:
     run = markup.with_letters(UNSPACED_BREAK.sub("", BREAK.sub("\n", run)).replace("\n", " "))
     lacking = (mark for mark in PLAINER.keys() & run if unspellable(model.tokenizer, mark))
     return run.translate({ord(mark): PLAINER[mark] for mark in lacking})

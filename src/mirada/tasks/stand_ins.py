@@ -11,14 +11,14 @@ from mirada.errors import InputError
 from mirada.inputs.unspellable import Span, unknown_id, unspellable, with_gaps
 from mirada.tasks import rewrite
 from mirada.tasks.failures import attempted
-from mirada.tasks.loaded import Loaded
+from mirada.tasks.loaded import LoadedModel
 from mirada.tasks.results import Generation
 
 FORMS = ("X{}", "_{}_", "730{}")  # models copy these. One that a model garbles in a sentence gives way to the next
 FEW_LETTERS = 3
 
 
-def lost_words(model: Loaded, text: str) -> list[Span]:
+def lost_words(model: LoadedModel, text: str) -> list[Span]:
     """Those that need a stand-in. Text in a language that the model can't spell is refused."""
     spans = unspellable(model.tokenizer, text)
     words = [text[start:end] for start, end in spans]
@@ -38,7 +38,7 @@ def _letters(text: str) -> int:
     return sum(map(str.isalpha, text))
 
 
-def stand_ins(model: Loaded, words: list[str], text: str, form: str) -> list[str] | None:
+def stand_ins(model: LoadedModel, words: list[str], text: str, form: str) -> list[str] | None:
     """One for each word, and none that the text has already. None if the model can't spell them either."""
     numbered = (name for name in map(form.format, itertools.count(1)) if name not in text)
     chosen: dict[str, None] = {}
@@ -62,7 +62,7 @@ def invents(text: str, prompt: str) -> bool:
     return bool(shapes) and any(found not in prompt for found in re.findall(rf"\b(?:{shapes})\b", text))
 
 
-def masked(model: Loaded, text: str) -> tuple[str, dict[str, str]]:
+def masked(model: LoadedModel, text: str) -> tuple[str, dict[str, str]]:
     """The text with a stand-in for each word that the model can't spell, and the word that each stands for."""
     if not (spans := lost_words(model, text)):
         return text, {}
@@ -84,7 +84,7 @@ def swapped(text: str, spans: list[Span], name_of: Mapping[str, str]) -> str:
     return "".join(pieces) + text[at:]
 
 
-def spelt(model: Loaded, result: Generation) -> list[Generation]:
+def spelt(model: LoadedModel, result: Generation) -> list[Generation]:
     """A result and its alternatives, less those in which the model left a gap for what it can't spell."""
     unknown = unknown_id(model.tokenizer)
     if unknown in result.token_ids:
@@ -105,7 +105,7 @@ def with_texts(results: list[Generation], texts: list[str | None]) -> Generation
 
 
 def write_freely(
-    model: Loaded, prompts: list[str], asked: Mapping[str, Any], defaults: Mapping[str, Any]
+    model: LoadedModel, prompts: list[str], asked: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> list[Generation | InputError]:
     """As `rewrite.write`, for summaries and answers, which may quote a word any number of times. Each fails alone."""
     plans = [attempted(masked, model, prompt) for prompt in prompts]
@@ -117,7 +117,7 @@ def write_freely(
     ]
 
 
-def _unmasked(model: Loaded, result: Generation, prompt: str, read: str, word_of: Mapping[str, str]) -> Generation:
+def _unmasked(model: LoadedModel, result: Generation, prompt: str, read: str, word_of: Mapping[str, str]) -> Generation:
     if word_of and invents(result.text, read):
         raise InputError(f"{model.name} garbled a word that its vocabulary can't spell; name another model")
     results, found = spelt(model, result), pattern(list(word_of))

@@ -5,14 +5,14 @@ from typing import Any
 
 from mirada.tasks import generate, rewrite, stand_ins
 from mirada.tasks.failures import all_or_raise, first_error
-from mirada.tasks.loaded import Loaded
+from mirada.tasks.loaded import LoadedModel
 from mirada.tasks.results import Generation
 
 SHORT = 30  # tokens; a text this short is its own summary
 CHAT_REQUEST = "Summarize this text in a few sentences, in the language that it is written in.\n\n"
 
 
-def summarize(model: Loaded, texts: list[Any], truncate: bool, asked: Mapping[str, Any]) -> list[Generation]:
+def summarize(model: LoadedModel, texts: list[Any], truncate: bool, asked: Mapping[str, Any]) -> list[Generation]:
     defaults = model.task_settings.get("summarization", {}) if model.has_source else {"max_new_tokens": 256}
     prefix = str(defaults.get("prefix", "")) if model.has_source else CHAT_REQUEST
     options = generate.resolve(model, asked, defaults)

@@ -14,7 +14,7 @@ from mirada.inputs.unspellable import Span, unspellable
 from mirada.tasks import rewrite, stand_ins
 from mirada.tasks.directions import direction
 from mirada.tasks.failures import all_or_raise, attempted, first_error
-from mirada.tasks.loaded import Loaded
+from mirada.tasks.loaded import LoadedModel
 from mirada.tasks.results import Generation
 from mirada.tasks.sentence import Sentence
 
@@ -22,7 +22,9 @@ LONGEST_SENTENCE = 128  # tokens; past this, models start to leave clauses out
 Write = Callable[[list[str]], list[Generation]]
 
 
-def translate(model: Loaded, texts: list[Any], source: Any, target: Any, asked: Mapping[str, Any]) -> list[Generation]:
+def translate(
+    model: LoadedModel, texts: list[Any], source: Any, target: Any, asked: Mapping[str, Any]
+) -> list[Generation]:
     source, prefix, defaults = direction(model, source, target)
     room = rewrite.room(model, prefix)
 
@@ -40,7 +42,7 @@ def translate(model: Loaded, texts: list[Any], source: Any, target: Any, asked: 
     return all_or_raise([plan if isinstance(plan, InputError) else whole(*plan) for plan in plans])
 
 
-def _plan(model: Loaded, text: Any, most: int, language: str) -> tuple[list[Sentence], list[str]]:
+def _plan(model: LoadedModel, text: Any, most: int, language: str) -> tuple[list[Sentence], list[str]]:
     """The sentences to translate, and the text before each and after the last."""
     found = markup.verbatim(checked_text(text))
     sentences, gaps, at, blanked = list[Sentence](), list[str](), 0, markup.blanked(text, found)
@@ -58,7 +60,7 @@ def _plan(model: Loaded, text: Any, most: int, language: str) -> tuple[list[Sent
     return sentences, [*gaps, text[at:]]
 
 
-def _with_markup(model: Loaded, text: str, span: Span, found: list[Verbatim]) -> tuple[int, int, list[Verbatim]]:
+def _with_markup(model: LoadedModel, text: str, span: Span, found: list[Verbatim]) -> tuple[int, int, list[Verbatim]]:
     """A sentence's edges and its markup. Ornaments at its edges, such as emoji, need no stand-in and stay outside."""
     start, end = span
     inside = found[bisect_left(found, (start,)) : bisect_left(found, (end,))]
@@ -74,7 +76,7 @@ def _with_markup(model: Loaded, text: str, span: Span, found: list[Verbatim]) ->
     return start, max(start, end), [Verbatim(a - start, b - start, kind) for a, b, kind in inside]
 
 
-def _translated(model: Loaded, sentences: list[Sentence], write: Write, room: int) -> list[Any]:
+def _translated(model: LoadedModel, sentences: list[Sentence], write: Write, room: int) -> list[Any]:
     """A result or an error for each. A sentence whose stand-ins don't all come back is tried again with others."""
     done: dict[int, Any] = {}
     for form in stand_ins.FORMS:
@@ -93,27 +95,27 @@ def _translated(model: Loaded, sentences: list[Sentence], write: Write, room: in
     ]
 
 
-def _fitting_stand_ins(model: Loaded, sentence: Sentence, form: str, room: int) -> list[str] | None:
+def _fitting_stand_ins(model: LoadedModel, sentence: Sentence, form: str, room: int) -> list[str] | None:
     if not sentence.kept:
         return []
     names = stand_ins.stand_ins(model, [each.text for each in sentence.kept], str(sentence), form)
     return names if names and len(model.tokenizer.encode_many([sentence.masked(names)])[0]) <= room else None
 
 
-def _restored(model: Loaded, result: Generation, restore: Callable[[str], str | None]) -> Generation | None:
+def _restored(model: LoadedModel, result: Generation, restore: Callable[[str], str | None]) -> Generation | None:
     results = _whole(model, result)
     texts = [restore(each.text) for each in results]
     return None if texts[0] is None else stand_ins.with_texts(results, texts)
 
 
-def _whole(model: Loaded, result: Generation) -> list[Generation]:
+def _whole(model: LoadedModel, result: Generation) -> list[Generation]:
     results = stand_ins.spelt(model, result)
     if result.finish_reason == "stop" and not result.text.strip():
         raise InputError(f"{model.name} wrote nothing for one of the sentences; name another model")
     return results
 
 
-def _in_pieces(model: Loaded, sentence: Sentence, write: Write) -> Generation:
+def _in_pieces(model: LoadedModel, sentence: Sentence, write: Write) -> Generation:
     """The last resort: the model sees only the words between those that are kept, a run at a time."""
     cores = [re.search(r"\w(?:.*\S)?", run) if any(map(str.isalpha, run)) else None for run in sentence.runs]
     results = [_whole(model, result)[0] for result in write([core[0] for core in cores if core])]

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from mirada.backends.pytorch import torch_threads
+from mirada.engine.placement import Placement
 from mirada.errors import MiradaError
 from mirada.machine import usable_cores
-from mirada.runtime.backends import torch_threads
-from mirada.runtime.placement import Placement
 from mirada.training.settings import Hardware
 
 PATIENCE = timedelta(hours=12)  # the others wait while the first process tokenises a corpus, or validates

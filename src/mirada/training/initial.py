@@ -51,7 +51,7 @@ def roles(network: torch.nn.Module) -> dict[str, Role]:
             return Role("head", width**-0.5, starts_still=last and paths.count(id(parameter)) == 1)
         pace, sublayer = 1.0, network.get_submodule(path.rpartition(".")[0])
         if isinstance(sublayer, nn.MultiHeadAttention) and owner is sublayer.query:
-            pace = sublayer.heads.size**-0.5 / sublayer.heads.scale  # T5 leaves out 1 / √size, so its queries are small
+            pace = sublayer.config.head_size**-0.5 / sublayer.config.scale  # T5 has no 1 / √size, and small queries
         last = attribute == "widen" or (attribute == "weight" and path.endswith((".output", ".down")))
         return Role("matrix", pace * width**-0.5, starts_still=last, pace=pace)
 

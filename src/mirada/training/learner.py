@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from contextvars import copy_context
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from mirada.errors import InputError
 from mirada.machine import require_memory
-from mirada.nn import Block, Linear
+from mirada.nn import Block, DotProductAttention
 from mirada.training.cluster import Cluster, whole
 from mirada.training.initial import Role, roles
 from mirada.training.lora import Adapted, adapt
@@ -118,15 +119,13 @@ class Learner:
             adapt(self.network, self._settings.lora_rank)
         dropout = self._settings.recipe.dropout
         for name, module in self.network.named_modules():
-            ends_sublayer = isinstance(module, Linear) and name.endswith((".output", ".down"))
-            if dropout is not None and (ends_sublayer or getattr(module, "dropout", 0)):
+            ends_sublayer = name.endswith(("attention.dropout", "feed_forward.dropout", "output.dropout"))
+            if isinstance(module, nn.Dropout) and dropout is not None and (ends_sublayer or module.p):
+                module.p = dropout
+            if isinstance(module, DotProductAttention) and dropout == 0:
                 module.dropout = dropout
-            if dropout == 0 and hasattr(module, "weight_dropout"):
-                module.weight_dropout = dropout
             if isinstance(module, Block) and self._settings.hardware.activation_checkpointing:
-                from torch.utils.checkpoint import checkpoint
-
-                module.forward = partial(checkpoint, module.forward, use_reentrant=False)  # type: ignore[method-assign]
+                module.forward = partial(_recomputed, module.forward)  # type: ignore[method-assign]
 
     def _activation_bytes(self) -> int:
         """Roughly what one token keeps until its gradient is known."""
@@ -180,3 +179,10 @@ class Learner:
         """Dropout follows from the step's number, so a checkpoint needs no generator's state."""
         seed = np.random.SeedSequence([self._settings.seed, step, part, self._cluster.rank]).generate_state(1)[0]
         (torch.default_generator if self._cluster.device.type == "cpu" else torch).manual_seed(int(seed))
+
+
+def _recomputed(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """The backward pass runs it again, and must find the same layout of rows."""
+    from torch.utils.checkpoint import checkpoint
+
+    return checkpoint(copy_context().run, forward, *args, use_reentrant=False, **kwargs)

@@ -1,13 +1,10 @@
 """LoRA (Hu et al. 2021): a matrix stays as it is, and learns a change of low rank, W + B A."""
 
-from typing import Any
-
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mirada.nn import Block, Linear
-from mirada.nn.layers import parameter
-from mirada.ops import PLAIN, Rows
 from mirada.training.cluster import whole
 
 
@@ -17,13 +14,12 @@ class Adapted(Linear):
     def __init__(self, layer: Linear, rank: int) -> None:
         nn.Module.__init__(self)
         self.weight, self.bias = layer.weight, layer.bias
-        self.activation, self.dropout = layer.activation, layer.dropout
-        outputs, inputs = layer.weight.shape
-        self.narrow, self.widen = parameter(rank, inputs), parameter(outputs, rank)  # A and B
+        self.out_features, self.in_features = layer.weight.shape
+        self.narrow = nn.Parameter(torch.zeros(rank, self.in_features))  # A
+        self.widen = nn.Parameter(torch.zeros(self.out_features, rank))  # B
 
-    def forward(self, x: Rows, *, times: Rows = None, plus: Rows = None, ops: Any = PLAIN) -> Rows:
-        y = ops.linear(x, self.weight, self.bias, plus=F.linear(F.linear(x, self.narrow), self.widen))
-        return ops.finish(y, self.activation, self.dropout if self.training else 0.0, times, plus)
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) + F.linear(F.linear(x, self.narrow), self.widen)
 
     def merged(self) -> Tensor:
         return whole(self.weight).float().addmm(whole(self.widen), whole(self.narrow))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mirada import nn
-from mirada.tasks.loaded import Loaded
+from mirada.tasks.loaded import LoadedModel
 from mirada.training.initial import Role
 from mirada.training.objectives.base import Objective
 from mirada.training.optimiser import Rule
@@ -36,7 +36,7 @@ class Plan:
         self.steps, self.seconds = recipe.steps, recipe.max_seconds
         if recipe.epochs or not (self.steps or self.seconds):
             enough = round((NEW_STEPS if self._new else TUNING_STEPS) / self.epoch_steps)
-            unchecked = isinstance(objective.network, nn.LanguageModel) and not objective.valid
+            unchecked = isinstance(objective.network, nn.GPT) and not objective.valid
             most = MOST_UNCHECKED_EPOCHS if unchecked and objective.settings.format > 1 else MOST_EPOCHS
             epochs = recipe.epochs or max(objective.least_epochs, min(enough, most))
             self.steps = math.ceil(epochs * self.epoch_steps)
@@ -103,8 +103,8 @@ def _order(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(count)
 
 
-def _pace(model: Loaded) -> float:
+def _pace(model: LoadedModel) -> float:
     network: Any = model.network
-    if isinstance(model.network, nn.LanguageModel) and network.decoder.blocks[0].feed_forward.gate is not None:
+    if isinstance(model.network, nn.GPT) and isinstance(network.decoder.blocks[0].feed_forward, nn.GatedFeedForward):
         return GATED_DECODER_PACE
     return FAMILY_PACE.get(model.model_type, 1)

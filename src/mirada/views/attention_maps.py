@@ -7,10 +7,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from mirada.efficient_attention import AttentionConfig, ScoreBias
+from mirada.efficient_attention.linear import features
+from mirada.efficient_attention.tiled import score_mask
 from mirada.errors import InputError
-from mirada.ops import Heads, ScoreBias
-from mirada.ops.linear_attention import features
-from mirada.ops.plain import score_mask
 from mirada.views.arrays import Rounded, packed
 
 THUMBNAIL = 48  # cells on a side
@@ -20,7 +20,7 @@ MOST_DRIFT = 0.05  # a layer in which 8 bits would move a weight further gets 16
 @dataclass(frozen=True)
 class Layer:
     number: int
-    heads: Heads
+    config: AttentionConfig
     q: np.ndarray  # [head, query, size], after any norm and rotation
     k: np.ndarray  # [kv head, key, size]
     v: np.ndarray
@@ -36,13 +36,13 @@ class Layer:
             scores = torch.stack(
                 [(row[:, None] + k).tanh_() @ torch.from_numpy(self.additive) for row in q.unbind(1)], 1
             )
-        elif self.heads.linear:  # a softmax of these is each product's share of their sum
+        elif self.config.linear:  # a softmax of these is each product's share of their sum
             scores = (features(q.double()) @ features(k.double()).mT).log_().clamp_(min=-1e4).float()
         else:
-            scores = (q @ k.mT).mul_(self.heads.scale)
+            scores = (q @ k.mT).mul_(self.config.scale)
         queries, keys = scores.shape[1:]
         positions = torch.arange(keys - queries, keys), torch.arange(keys)  # the last query stands at the last key
-        mask = score_mask(self.heads, self.bias, *positions, None, torch.float32)
+        mask = score_mask(self.config.mask, self.bias, *positions, None, torch.float32)
         return (scores.add_(mask) if self.bias else scores.masked_fill_(~mask, -torch.inf)).softmax(-1).numpy()
 
     def rounded(self, bits: int) -> "Layer":
@@ -50,8 +50,8 @@ class Layer:
         return replace(self, q=Rounded.of(self.q, bits).values(), k=Rounded.of(self.k, bits).values())
 
     def section(self, bits: int) -> dict[str, Any]:
-        data = {"number": self.number, "scale": self.heads.scale, "off": self.off, **vars(self.heads.mask)}
-        data |= {"linear": self.heads.linear, "additive": None if self.additive is None else self.additive.tolist()}
+        data = {"number": self.number, "scale": self.config.scale, "off": self.off, **vars(self.config.mask)}
+        data |= {"linear": self.config.linear, "additive": None if self.additive is None else self.additive.tolist()}
         return data | {name: packed(getattr(self, name), bits) for name in "qkv"}
 
 

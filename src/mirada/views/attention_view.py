@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from mirada.efficient_attention import AttentionConfig, Mask
 from mirada.errors import InputError, ResourceError
 from mirada.machine import require_memory, size
-from mirada.nn.dot_product import check_shapes
-from mirada.ops import Heads, Mask
+from mirada.nn.functional import check_shapes
 from mirada.views.arrays import checked_array, checked_labels
 from mirada.views.attention_maps import Layer, Maps, thumbnails
 from mirada.views.view import View
@@ -45,7 +45,7 @@ class Attention(View):
         """Opened at one of `tabs`. `head` may be "mean", and `token` is the position of the query to follow."""
         chosen = super().view(name)
         maps = self._of(kind or ("cross" if name in ("alignment", "picture") and "cross" in self._maps else None))
-        count = maps.layer(layer).heads.count
+        count = maps.layer(layer).config.heads
         for what, value, limit in (("head", 0 if head == "mean" else head, count), ("token", token, len(maps.queries))):
             if value is not None and not (isinstance(value, Integral) and 0 <= int(value) < limit):
                 raise InputError(f"{what} must be a whole number from 0 to {limit - 1}, not {value!r}")
@@ -111,7 +111,7 @@ def attention(
         raise InputError(f"scale must be a number above 0, not {scale!r}")
     (_, count, length, width), key_length = q.shape, k.shape[2]
     require_memory(12 * count * length * key_length, "One layer's attention", "use fewer tokens or heads")
-    heads = Heads(count, k.shape[1], width, float(scale or width**-0.5), Mask(bool(causal)))
+    heads = AttentionConfig(count, k.shape[1], width, float(scale or width**-0.5), Mask(bool(causal)))
     queries = checked_labels(tokens, length, "queries")
     keys = queries if keys is None and key_length == length else checked_labels(keys, key_length, "keys")
     layers = [Layer(number, heads, *parts) for number, parts in enumerate(zip(q, k, v, strict=True))]

@@ -9,7 +9,6 @@ import torch
 
 from mirada import nn
 from mirada.errors import InputError
-from mirada.ops import PLAIN, Rotation
 from mirada.views.arrays import checked_array, packed
 from mirada.views.view import View
 
@@ -33,10 +32,10 @@ class Table:
         return units @ units.T
 
 
-def rotary_table(rotation: Rotation, n: int) -> np.ndarray:
+def rotary_table(rotary: nn.RotaryPositions, n: int) -> np.ndarray:
     """What becomes of a vector whose pairs are all (1, 0): cosines in the first half, and sines in the second."""
-    vector = torch.tensor([1.0, 0.0]).repeat_interleave(len(rotation.frequencies))
-    return PLAIN.rotate(vector.expand(n, -1), rotation).numpy()
+    vector = torch.tensor([1.0, 0.0]).repeat_interleave(len(rotary.frequencies))
+    return rotary(vector.expand(n, -1)).numpy()
 
 
 class Positions(View):
@@ -82,7 +81,7 @@ def formula_table(kind: str, n: int, d: int) -> Table:
     if kind == "sinusoidal":
         return Table(kind, nn.positional_encoding(checked_count(n), d))
     if kind == "rotary":
-        return Table(kind, rotary_table(Rotation(nn.rotary_frequencies(d)), checked_count(n)))
+        return Table(kind, rotary_table(nn.RotaryPositions(d), checked_count(n)))
     raise InputError(f"kind must be sinusoidal or rotary, not {kind!r}; for a learned table, use model.positions()")
 
 

@@ -1,11 +1,11 @@
-"""A family is a function from config.json to a `Design`: a network made of `mirada.nn`, and its weight names."""
+"""A family is a function from config.json to a `ModelSpec`: a network made of `mirada.nn`, and its weight names."""
 
 import pkgutil
 from importlib import import_module
 
 from mirada.checkpoints.config import Config
 from mirada.checkpoints.families.bidirectional import with_direction
-from mirada.checkpoints.families.design import READERS, Reader
+from mirada.checkpoints.families.spec import READERS, Reader
 from mirada.errors import CheckpointError
 
 for _module in pkgutil.iter_modules(__path__):  # so that a new family is only a new file

@@ -6,7 +6,7 @@ from typing import Any
 
 from mirada import nn
 from mirada.checkpoints.config import Config
-from mirada.checkpoints.families.design import Design, architecture, family
+from mirada.checkpoints.families.spec import ModelSpec, architecture, assembled, family
 from mirada.checkpoints.table import Stored, Table
 
 SIDES = ("encoder", "decoder")
@@ -44,7 +44,7 @@ def _table(shared: bool, vocabulary: int) -> Table:
 
 
 @family("bart")
-def read_bart(config: Config) -> Design:
+def read_bart(config: Config) -> ModelSpec:
     config.only(normalize_embedding=True, static_position_embeddings=False)
     width = config.size("d_model")
     return _read(
@@ -53,30 +53,38 @@ def read_bart(config: Config) -> Design:
 
 
 @family("marian")
-def read_marian(config: Config) -> Design:
+def read_marian(config: Config) -> ModelSpec:
     config.only(normalize_embedding=False, static_position_embeddings=True)
     width = config.width("d_model")
     return _read(config, lambda context: {"positions": nn.SinusoidalPositions(context, width, sines_first=True)})
 
 
-def read_blocks(config: Config, side: str, *, causal: bool, activation: str = "gelu") -> list[nn.Block]:
+def read_blocks(
+    config: Config,
+    side: str,
+    *,
+    causal: bool,
+    activation: str = "gelu",
+    block: type[nn.Block] = nn.PostNormBlock,
+    attention_layer: type[nn.MultiHeadAttention] = nn.MultiHeadAttention,
+) -> list[nn.Block]:
     """The blocks of any family that kept BART's names for their settings."""
     width, dropout = config.size("d_model"), config.share("dropout", 0.1)
     heads, weight_dropout = config.size(f"{side}_attention_heads"), config.share("attention_dropout", 0.0)
-    attention = partial(nn.MultiHeadAttention, width, heads, dropout=dropout, weight_dropout=weight_dropout)
+    attention = partial(attention_layer, width, heads, dropout=dropout, weight_dropout=weight_dropout)
     hidden, activation = config.size(f"{side}_ffn_dim"), config.activation("activation_function", activation)
     return [
-        nn.Block(
+        block(
+            width,
             attention(causal=causal),
             nn.FeedForward(width, hidden, activation, dropout=dropout),
-            partial(nn.LayerNorm, width),
-            cross_attention=attention(cross=True) if side == "decoder" else None,
+            cross_attention=attention() if side == "decoder" else None,
         )
         for _ in range(config.layers(f"{side}_layers"))
     ]
 
 
-def _read(config: Config, embedding_parts: Callable[[int], dict[str, Any]]) -> Design:
+def _read(config: Config, embedding_parts: Callable[[int], dict[str, Any]]) -> ModelSpec:
     config.only(normalize_before=False, add_final_layer_norm=False)
     width, context = config.size("d_model"), config.size("max_position_embeddings", 1024, most=2**16)
     shared, vocabulary = config.flag("share_encoder_decoder_embeddings", True), config.size("vocab_size")
@@ -94,9 +102,10 @@ def _read(config: Config, embedding_parts: Callable[[int], dict[str, Any]]) -> D
         decoder.embedding.tokens.weight = encoder.embedding.tokens.weight
     table = _table(shared, target_vocabulary)
     if architecture(config, "ForConditionalGeneration", "ForSequenceClassification") == "ForSequenceClassification":
-        pooler = nn.Linear(width, width, activation="tanh", dropout=config.share("classifier_dropout", 0.0))
+        pooler = nn.Dense(width, width, "tanh", config.share("classifier_dropout", 0.0))
         head = nn.Head(pooler, nn.Linear(width, len(config.labels())), pooling="last")
         start = config.size("decoder_start_token_id", 2, least=0, most=vocabulary - 1)
-        return Design(nn.RereadingClassifier(encoder, decoder, head, start), table, "model.", context, context)
-    network = nn.EncoderDecoder(encoder, decoder, head_bias=config.stores("final_logits_bias"))
-    return Design(network, table, "model.", context, context)
+        return ModelSpec(nn.BartClassifier(encoder, decoder, head, start), table, "model.", context, context)
+    scores = nn.output_layer(decoder.embedding.tokens, bias=config.stores("final_logits_bias"))
+    network = assembled(nn.Transformer, encoder=encoder, decoder=decoder, head=scores)
+    return ModelSpec(network, table, "model.", context, context)

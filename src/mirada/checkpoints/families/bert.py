@@ -6,7 +6,7 @@ from typing import Any
 
 from mirada import nn
 from mirada.checkpoints.config import Config
-from mirada.checkpoints.families.design import Design, architecture, family
+from mirada.checkpoints.families.spec import ModelSpec, architecture, encoder_network, family
 from mirada.checkpoints.table import Table
 
 HEADS = {
@@ -79,7 +79,7 @@ DISTILBERT_TABLE: Table = {
 
 
 @family("bert")
-def read_bert(config: Config) -> Design:
+def read_bert(config: Config) -> ModelSpec:
     tokens, context = read_tokens(config), config.size("max_position_embeddings", 512)
     width = tokens.weight.shape[1]
     embedding = nn.TokenEmbedding(tokens, nn.LearnedPositions(context, width), **_embedding_parts(config))
@@ -90,22 +90,22 @@ def read_bert(config: Config) -> Design:
     table = BERT_TABLE | {"bert.pooler.dense": "heads.next_sentence.0"}
     if "sequence" in heads:
         table |= {"bert.pooler.dense": "heads.sequence.0", "classifier": "heads.sequence.1"}
-    network = nn.Encoder(nn.Stack(embedding, read_blocks(config)), heads)
-    return _design(config, network, table, "bert.", context, "cls.predictions.bias")
+    network = encoder_network(nn.Stack(embedding, read_blocks(config)), heads)
+    return _spec(config, network, table, "bert.", context, "cls.predictions.bias")
 
 
 @family("roberta", "xlm-roberta")
-def read_roberta(config: Config) -> Design:
+def read_roberta(config: Config) -> ModelSpec:
     tokens, padding = read_tokens(config), config.size("pad_token_id", 1, least=0)
     rows = config.size("max_position_embeddings", 512, least=padding + 2)
     positions = nn.Embedding(rows, tokens.weight.shape[1])
-    embedding = nn.PaddingAwareEmbedding(tokens, positions, padding, **_embedding_parts(config))
-    network = nn.Encoder(nn.Stack(embedding, read_blocks(config)), read_heads(config, tokens, "lm_head.bias"))
-    return _design(config, network, ROBERTA_TABLE, "roberta.", rows - padding - 1, "lm_head.bias")
+    embedding = nn.RobertaEmbedding(tokens, positions, padding, **_embedding_parts(config))
+    network = encoder_network(nn.Stack(embedding, read_blocks(config)), read_heads(config, tokens, "lm_head.bias"))
+    return _spec(config, network, ROBERTA_TABLE, "roberta.", rows - padding - 1, "lm_head.bias")
 
 
 @family("distilbert")
-def read_distilbert(config: Config) -> Design:
+def read_distilbert(config: Config) -> ModelSpec:
     """BERT under other names. Its stored positions are the right ones even where it claims sinusoidal ones."""
     width, activation = config.size("dim", 768), config.activation("activation", "gelu")
     tokens, context = nn.Embedding(config.size("vocab_size"), width), config.size("max_position_embeddings", 512)
@@ -122,7 +122,9 @@ def read_distilbert(config: Config) -> Design:
     embedding = nn.TokenEmbedding(tokens, positions, norm=nn.LayerNorm(width, 1e-12), dropout=dropout)
     heads = read_heads(config, tokens, "vocab_projector.bias", activation, pooler="relu")
     table = DISTILBERT_TABLE | ({"classifier": "heads.sequence.1"} if "sequence" in heads else {})
-    return Design(nn.Encoder(nn.Stack(embedding, read_blocks(Config(settings))), heads), table, "distilbert.", context)
+    return ModelSpec(
+        encoder_network(nn.Stack(embedding, read_blocks(Config(settings))), heads), table, "distilbert.", context
+    )
 
 
 def read_tokens(config: Config) -> nn.Embedding:
@@ -130,15 +132,14 @@ def read_tokens(config: Config) -> nn.Embedding:
     return nn.Embedding(config.size("vocab_size"), config.size("hidden_size"))
 
 
-def read_norm(config: Config, eps: float = 1e-12) -> Callable[[], nn.LayerNorm]:
-    return partial(nn.LayerNorm, config.size("hidden_size"), config.number("layer_norm_eps", eps))
+def read_norm(config: Config, eps: float = 1e-12) -> nn.LayerNorm:
+    return nn.LayerNorm(config.size("hidden_size"), config.number("layer_norm_eps", eps))
 
 
 def read_blocks(
     config: Config,
     *,
-    norm_first: bool = False,
-    layer_scale: bool = False,
+    block: type[nn.Block] = nn.PostNormBlock,
     eps: float = 1e-12,
     feed_forward: Callable[..., nn.FeedForward] | None = None,
     **attention_options: Any,
@@ -156,9 +157,8 @@ def read_blocks(
     feed_forward = feed_forward or partial(
         nn.FeedForward, width, config.size("intermediate_size"), config.activation("hidden_act", "gelu")
     )
-    norm, options = read_norm(config, eps), {"norm_first": norm_first, "layer_scale": layer_scale}
-    layers = range(config.layers("num_hidden_layers"))
-    return [nn.Block(attention(), feed_forward(dropout=dropout), norm, cross_attention=None, **options) for _ in layers]
+    norm, layers = partial(nn.LayerNorm, eps=config.number("layer_norm_eps", eps)), config.layers("num_hidden_layers")
+    return [block(width, attention(), feed_forward(dropout=dropout), norm=norm) for _ in range(layers)]
 
 
 def read_heads(
@@ -170,26 +170,26 @@ def read_heads(
     if kind == "words":
         norm = nn.LayerNorm(width, config.number("layer_norm_eps", 1e-12))
         scores = nn.output_layer(tokens, tied=config.flag("tie_word_embeddings", True), bias=True)
-        return {kind: nn.Head(nn.Linear(width, width, activation=activation), norm, scores)}
+        return {kind: nn.Head(nn.Dense(width, width, activation), norm, scores)}
     if kind in ("sequence", "next_sentence"):
         labels = len(config.labels()) if kind == "sequence" else 2
         return {kind: _sequence_head(width, labels, pooler, config.share("classifier_dropout", 0.1))}
     return {kind: nn.Head(nn.Linear(width, len(config.labels()) if kind == "tokens" else 2))} if kind else {}
 
 
-def _design(config: Config, network: nn.Encoder, table: Table, prefix: str, context: int, word_bias: str) -> Design:
+def _spec(config: Config, network: nn.BERT, table: Table, prefix: str, context: int, word_bias: str) -> ModelSpec:
     """An untied output layer has a bias of its own, and `word_bias` is stored beside it, unused."""
     if not config.flag("tie_word_embeddings", True) and config.stores("decoder.bias"):
         table = {theirs: ours for theirs, ours in table.items() if theirs != word_bias}
-    return Design(network, table, prefix, context, carried=("pooler", word_bias))
+    return ModelSpec(network, table, prefix, context, carried=("pooler", word_bias))
 
 
 def _sequence_head(width: int, labels: int, activation: str, dropout: float) -> nn.Head:
-    pooler = nn.Linear(width, width, activation=activation, dropout=dropout)
+    pooler = nn.Dense(width, width, activation, dropout)
     return nn.Head(pooler, nn.Linear(width, labels), pooling="first")
 
 
 def _embedding_parts(config: Config) -> dict[str, Any]:
     config.only(position_embedding_type="absolute")
     types = nn.Embedding(config.size("type_vocab_size", 2), config.size("hidden_size"))
-    return {"types": types, "norm": read_norm(config)(), "dropout": config.share("hidden_dropout_prob", 0.1)}
+    return {"types": types, "norm": read_norm(config), "dropout": config.share("hidden_dropout_prob", 0.1)}

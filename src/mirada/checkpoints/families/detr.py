@@ -1,11 +1,14 @@
 """DETR: a ResNet, and BART's blocks with no causal mask. The ResNet is stored under timm's names or transformers'."""
 
+from functools import partial
+
 from mirada import nn
 from mirada.checkpoints.config import Config
 from mirada.checkpoints.families import bart
-from mirada.checkpoints.families.design import Design, architecture, family
+from mirada.checkpoints.families.spec import ModelSpec, architecture, family
 from mirada.checkpoints.table import Stored, Table
 from mirada.errors import CheckpointError
+from mirada.nn.detection import DetrAttention, DetrBlock, DetrStack
 
 DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3], "resnet152": [3, 8, 36, 3]}
 WIDTHS = [256, 512, 1024, 2048]
@@ -28,7 +31,7 @@ def _backbone_table(timm: bool, prefix: str, stages: int) -> Table:
 
 
 @family("detr")
-def read(config: Config) -> Design:
+def read(config: Config) -> ModelSpec:
     if architecture(config, "ForObjectDetection") == "Model":
         raise CheckpointError("Mirada implements DETR only with its object detection heads")
     config.only(dilation=False, position_embedding_type="sine", num_channels=3)
@@ -46,8 +49,10 @@ def read(config: Config) -> Design:
             raise resnet.wrong("depths", "a number of blocks for each of hidden_sizes")
 
     width = config.size("d_model")
-    encoder = nn.Stack(None, bart.read_blocks(config, "encoder", causal=False, activation="relu"))
-    decoder = nn.Stack(None, bart.read_blocks(config, "decoder", causal=False, activation="relu"), nn.LayerNorm(width))
+    blocks = partial(
+        bart.read_blocks, config, causal=False, activation="relu", block=DetrBlock, attention_layer=DetrAttention
+    )
+    encoder, decoder = DetrStack(blocks("encoder")), DetrStack(blocks("decoder"), nn.LayerNorm(width))
     queries, labels = config.size("num_queries", 100), len(config.labels())
     network = nn.Detector(
         nn.ResNet(depths, widths, stem), nn.Linear(widths[-1], width), encoder, decoder, queries, labels
@@ -61,4 +66,4 @@ def read(config: Config) -> Design:
         "class_labels_classifier": "heads.objects.0",
         "bbox_predictor.layers.{}": "heads.boxes.{}",
     }
-    return Design(network, table, "model.", queries)
+    return ModelSpec(network, table, "model.", queries)

@@ -9,7 +9,7 @@ from typing import Any
 
 from mirada import nn
 from mirada.checkpoints.config import Config
-from mirada.checkpoints.families.design import Design
+from mirada.checkpoints.families.spec import ModelSpec
 from mirada.errors import CheckpointError
 
 SETTING, FORMAT = "mirada_attention", 1
@@ -39,29 +39,29 @@ def as_read(values: dict[str, Any]) -> dict[str, Any]:
     return values | {"model_type": values["model_type"].removeprefix(TYPE_PREFIX), "architectures": classes}
 
 
-def with_attention(design: Design, config: Config) -> Design:
+def with_attention(spec: ModelSpec, config: Config) -> ModelSpec:
     if config.get(SETTING) is None:
-        return design
+        return spec
     config.choice("model_type", None, FAMILIES)
     pattern = config.section(SETTING)
     if pattern.choice("kind", None, ("sparse", "linear")) == "sparse":
         _refuse_others(pattern, "window", "global_tokens", "stride", "block")
         nn.use_attention(
-            design.network,
+            spec.network,
             window=pattern.size("window"),
             global_tokens=pattern.size("global_tokens", 0, least=0),
             stride=None if pattern.get("stride") is None else pattern.size("stride"),
             block=pattern.size("block"),
         )
-        return design
+        return spec
     _refuse_others(pattern)
-    for stack in (module for module in design.network.modules() if isinstance(module, nn.Stack) and module.score_bias):
+    for stack in (module for module in spec.network.modules() if isinstance(module, nn.Stack) and module.score_bias):
         # T5 tells positions by a bias on the scores, and linear attention has none.
         context, width = config.size("n_positions", most=2**16), config.width("d_model")
         stack.score_bias, stack.embedding.positions = None, nn.SinusoidalPositions(context, width)
-        design = replace(design, source_context=context)
-    nn.use_attention(design.network, linear=True)
-    return design
+        spec = replace(spec, source_context=context)
+    nn.use_attention(spec.network, linear=True)
+    return spec
 
 
 def _refuse_others(pattern: Config, *known: str) -> None:

@@ -6,9 +6,9 @@ import torch
 
 from mirada import nn
 from mirada.checkpoints.config import Config
-from mirada.checkpoints.families.design import Design, architecture, family
 from mirada.checkpoints.families.gpt2 import BLOCK, QKV
 from mirada.checkpoints.families.rotary import read_rotary
+from mirada.checkpoints.families.spec import ModelSpec, architecture, decoder_network, family
 from mirada.checkpoints.table import Stored, Table
 
 
@@ -28,7 +28,7 @@ def _table(kv_heads: int, twin_norms: bool) -> Table:
 
 
 @family("RefinedWeb", "RefinedWebModel")
-def read_refined_web(config: Config) -> Design:
+def read_refined_web(config: Config) -> ModelSpec:
     """The first Falcons came with their own code. Their config is rewritten, so that transformers loads our saves."""
     architecture(config, "ForCausalLM")
     config.values.setdefault("new_decoder_architecture", config.get("model_type") == "RefinedWeb")
@@ -37,7 +37,7 @@ def read_refined_web(config: Config) -> Design:
 
 
 @family("falcon")
-def read(config: Config) -> Design:
+def read(config: Config) -> ModelSpec:
     architecture(config, "ForCausalLM")
     config.rename(
         n_layer="num_hidden_layers", n_head="num_attention_heads", n_head_kv="num_kv_heads", n_embed="hidden_size"
@@ -55,10 +55,10 @@ def read(config: Config) -> Design:
     if config.flag("alibi", False):
         heads = config.size("num_attention_heads", most=min(config.width("hidden_size"), 256))
         context = config.size("max_position_embeddings", 2048, most=2**17)  # the bias is a table [head, position]
-        score_bias = nn.LinearBias(heads, context, (width / heads) ** -0.5, rounding=torch.bfloat16)
+        score_bias = nn.ALiBi(heads, context, (width / heads) ** -0.5, rounding=torch.bfloat16)
     else:
         rotary, context = read_rotary(config, width // heads, context)
-    norm = partial(nn.LayerNorm, width, config.number("layer_norm_epsilon", 1e-5))
+    norm = partial(nn.LayerNorm, eps=config.number("layer_norm_epsilon", 1e-5))
     hidden, activation = config.size("ffn_hidden_size", 4 * width), config.activation("activation", "gelu")
     dropout = config.share("hidden_dropout", 0.0)
 
@@ -74,10 +74,13 @@ def read(config: Config) -> Design:
             weight_dropout=config.share("attention_dropout", 0.0),
         )
         feed_forward = nn.FeedForward(width, hidden, activation, bias=bias, dropout=dropout)
-        parallel = config.flag("parallel_attn", True)
-        return nn.Block(attention, feed_forward, norm, norm_first=True, parallel=parallel, shared_norm=not twin_norms)
+        if config.flag("parallel_attn", True):
+            return nn.ParallelBlock(width, attention, feed_forward, norm=norm, shared_norm=not twin_norms)
+        return nn.Block(width, attention, feed_forward, norm=norm)
 
     embedding = nn.TokenEmbedding(nn.Embedding(config.size("vocab_size"), width))
-    decoder = nn.Stack(embedding, map(block, range(config.layers("num_hidden_layers"))), norm(), score_bias=score_bias)
-    network = nn.LanguageModel(decoder, tied=config.flag("tie_word_embeddings", True))
-    return Design(network, _table(kv_heads, twin_norms), "transformer.", context)
+    decoder = nn.Stack(
+        embedding, map(block, range(config.layers("num_hidden_layers"))), norm(width), score_bias=score_bias
+    )
+    network = decoder_network(decoder, tied=config.flag("tie_word_embeddings", True))
+    return ModelSpec(network, _table(kv_heads, twin_norms), "transformer.", context)

@@ -4,7 +4,7 @@ from functools import partial
 
 from mirada import nn
 from mirada.checkpoints.config import Config
-from mirada.checkpoints.families.design import Design, architecture, family
+from mirada.checkpoints.families.spec import ModelSpec, architecture, decoder_network, family
 from mirada.checkpoints.table import Stored, Table
 
 BLOCK = "decoder.blocks.{}."
@@ -24,11 +24,11 @@ TABLE: Table = {
 
 
 @family("gpt2")
-def read(config: Config) -> Design:
+def read(config: Config) -> ModelSpec:
     architecture(config)
     config.only(add_cross_attention=False)
     width, heads, context = config.size("n_embd", 768), config.size("n_head", 12), config.size("n_positions", 1024)
-    norm = partial(nn.LayerNorm, width, config.number("layer_norm_epsilon", 1e-5))
+    norm = partial(nn.LayerNorm, eps=config.number("layer_norm_epsilon", 1e-5))
     dropout, activation = config.share("resid_pdrop", 0.1), config.activation("activation_function", "gelu_new")
     scale = (width / heads) ** -0.5 if config.flag("scale_attn_weights", True) else 1.0
 
@@ -42,10 +42,10 @@ def read(config: Config) -> Design:
             weight_dropout=config.share("attn_pdrop", 0.1),
         )
         feed_forward = nn.FeedForward(width, config.size("n_inner", 4 * width), activation, dropout=dropout)
-        return nn.Block(attention, feed_forward, norm, norm_first=True)
+        return nn.Block(width, attention, feed_forward, norm=norm)
 
     tokens, positions = nn.Embedding(config.size("vocab_size", 50257), width), nn.LearnedPositions(context, width)
     embedding = nn.TokenEmbedding(tokens, positions, dropout=config.share("embd_pdrop", 0.1))
-    decoder = nn.Stack(embedding, map(block, range(config.layers("n_layer", 12))), norm())
-    network = nn.LanguageModel(decoder, tied=config.flag("tie_word_embeddings", True))
-    return Design(network, TABLE, "transformer.", context)
+    decoder = nn.Stack(embedding, map(block, range(config.layers("n_layer", 12))), norm(width))
+    network = decoder_network(decoder, tied=config.flag("tie_word_embeddings", True))
+    return ModelSpec(network, TABLE, "transformer.", context)

@@ -5,8 +5,8 @@ from typing import Any
 
 from mirada import nn
 from mirada.checkpoints.config import Config
-from mirada.checkpoints.families.design import Design, architecture, family
 from mirada.checkpoints.families.rotary import read_rotary
+from mirada.checkpoints.families.spec import ModelSpec, architecture, decoder_network, family
 from mirada.checkpoints.table import Table
 
 TABLE: Table = {
@@ -28,7 +28,7 @@ TABLE: Table = {
 
 
 @family("llama")
-def read_llama(config: Config) -> Design:
+def read_llama(config: Config) -> ModelSpec:
     windows = [None] * config.layers("num_hidden_layers")
     return read_decoder(
         config, windows, 2048, mlp_bias=config.flag("mlp_bias", False), bias=config.flag("attention_bias", False)
@@ -36,18 +36,18 @@ def read_llama(config: Config) -> Design:
 
 
 @family("mistral", "ministral")
-def read_mistral(config: Config) -> Design:
+def read_mistral(config: Config) -> ModelSpec:
     config.values.setdefault("num_key_value_heads", 8)
     return read_decoder(config, _windows(config, read_window(config), full_layers=0), 131_072, bias=False)
 
 
 @family("qwen2")
-def read_qwen2(config: Config) -> Design:
+def read_qwen2(config: Config) -> ModelSpec:
     return read_decoder(config, _qwen_windows(config), 32_768, bias=True, output_bias=False)
 
 
 @family("qwen3")
-def read_qwen3(config: Config) -> Design:
+def read_qwen3(config: Config) -> ModelSpec:
     config.values.setdefault("head_dim", 128)
     head_norm = partial(nn.RMSNorm, eps=config.number("rms_norm_eps", 1e-6))
     return read_decoder(
@@ -75,12 +75,12 @@ def _windows(config: Config, window: int | None, full_layers: int) -> list[int |
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
-def read_decoder(config: Config, windows: list[Any], context: int, mlp_bias: bool = False, **options: Any) -> Design:
+def read_decoder(config: Config, windows: list[Any], context: int, mlp_bias: bool = False, **options: Any) -> ModelSpec:
     architecture(config, "ForCausalLM")
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     head_size = config.size("head_dim", width // heads)
     rotary, context = read_rotary(config, head_size, config.size("max_position_embeddings", context))
-    norm = partial(nn.RMSNorm, width, config.number("rms_norm_eps", 1e-6))
+    norm = partial(nn.RMSNorm, eps=config.number("rms_norm_eps", 1e-6))
     hidden, activation = config.size("intermediate_size"), config.activation("hidden_act", "silu")
 
     def block(window: int | None) -> nn.Block:
@@ -95,8 +95,10 @@ def read_decoder(config: Config, windows: list[Any], context: int, mlp_bias: boo
             weight_dropout=config.share("attention_dropout", 0.0),
             **options,
         )
-        feed_forward = nn.FeedForward(width, hidden, activation, gated=True, bias=mlp_bias)
-        return nn.Block(attention, feed_forward, norm, norm_first=True)
+        feed_forward = nn.GatedFeedForward(width, hidden, activation, bias=mlp_bias)
+        return nn.Block(width, attention, feed_forward, norm=norm)
 
-    decoder = nn.Stack(nn.TokenEmbedding(nn.Embedding(config.size("vocab_size"), width)), map(block, windows), norm())
-    return Design(nn.LanguageModel(decoder, tied=config.flag("tie_word_embeddings", False)), TABLE, "model.", context)
+    decoder = nn.Stack(
+        nn.TokenEmbedding(nn.Embedding(config.size("vocab_size"), width)), map(block, windows), norm(width)
+    )
+    return ModelSpec(decoder_network(decoder, tied=config.flag("tie_word_embeddings", False)), TABLE, "model.", context)

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from mirada.checkpoints.config import Config
 from mirada.checkpoints.families import llama
-from mirada.checkpoints.families.design import Design, family
 from mirada.checkpoints.families.gpt2 import BLOCK, QKV
 from mirada.checkpoints.families.rotary import ORIGINAL
+from mirada.checkpoints.families.spec import ModelSpec, family
 from mirada.checkpoints.table import Stored, Table
 
 FUSED = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
@@ -18,7 +18,7 @@ TABLE: Table = {
 
 
 @family("phi3")
-def read(config: Config) -> Design:
+def read(config: Config) -> ModelSpec:
     config.values.setdefault("rms_norm_eps", 1e-5)
     config.values.setdefault(ORIGINAL, 4096)
     scaling = config.section("rope_scaling")

@@ -1,7 +1,7 @@
 """Mirada's own format for recurrent encoder-decoders. Tensors are stored under the network's own names."""
 
 from mirada.checkpoints.config import Config
-from mirada.checkpoints.families.design import Design, family
+from mirada.checkpoints.families.spec import ModelSpec, family
 from mirada.checkpoints.table import Table
 from mirada.errors import CheckpointError
 from mirada.nn.recurrent import ATTENTIONS, CELLS, RecurrentEncoderDecoder
@@ -10,7 +10,7 @@ RECURRENT, RECURRENT_FORMAT = "mirada_recurrent", 1
 
 
 @family(RECURRENT)
-def read(config: Config) -> Design:
+def read(config: Config) -> ModelSpec:
     config.only(mirada_format=RECURRENT_FORMAT)
     network = RecurrentEncoderDecoder(
         config.size("vocab_size"),
@@ -24,4 +24,4 @@ def read(config: Config) -> Design:
     if config.tensors and (extra := config.tensors.shapes.keys() - table.keys()):
         raise CheckpointError(f"The tensor {min(extra)} is stored, but config.json leaves no place for it")
     context = config.size("max_position_embeddings", most=2**16)
-    return Design(network, table, "", context, context)
+    return ModelSpec(network, table, "", context, context)

@@ -4,8 +4,9 @@ from functools import partial
 
 from mirada import nn
 from mirada.checkpoints.config import ACTIVATIONS, Config
-from mirada.checkpoints.families.design import Design, architecture, family
+from mirada.checkpoints.families.spec import ModelSpec, architecture, assembled, family
 from mirada.checkpoints.table import Table
+from mirada.nn.variants import T5, T5Norm, T5Projection
 
 LONGEST_SOURCE = 16_384  # nothing in the network limits it
 PARTS = {"q": "query", "k": "key", "v": "value", "o": "output"}
@@ -33,14 +34,14 @@ def _table(gated: bool) -> Table:
 
 
 @family("t5", "mt5")
-def read(config: Config) -> Design:
+def read(config: Config) -> ModelSpec:
     architecture(config, "ForConditionalGeneration")
     multilingual = config.get("model_type") == "mt5"
     width, heads, dropout = config.size("d_model"), config.size("num_heads"), config.share("dropout_rate", 0.1)
     kinds = [*ACTIVATIONS, *("gated-" + name for name in ACTIVATIONS)]
     kind = config.choice("feed_forward_proj", "gated-gelu" if multilingual else "relu", kinds)
     gated, activation = "gated" in kind, "gelu_tanh" if kind == "gated-gelu" else ACTIVATIONS[kind.split("-")[-1]]
-    norm = partial(nn.RMSNorm, width, config.number("layer_norm_epsilon", 1e-6))
+    norm = partial(T5Norm, eps=config.number("layer_norm_epsilon", 1e-6))
     attention = partial(
         nn.MultiHeadAttention,
         width,
@@ -55,15 +56,15 @@ def read(config: Config) -> Design:
     reach = config.size("relative_attention_max_distance", 128, most=2**16)
 
     def block(decoder: bool) -> nn.Block:
-        feed_forward = nn.FeedForward(width, config.size("d_ff"), activation, gated=gated, bias=False, dropout=dropout)
-        feed_forward.down.overflows_float16 = True
-        cross_attention = attention(cross=True) if decoder else None
-        return nn.Block(attention(causal=decoder), feed_forward, norm, cross_attention=cross_attention, norm_first=True)
+        hidden, layer = config.size("d_ff"), nn.GatedFeedForward if gated else nn.FeedForward
+        feed_forward = layer(width, hidden, activation, bias=False, dropout=dropout)
+        feed_forward.down = T5Projection(hidden, width, bias=False)
+        return nn.Block(width, attention(causal=decoder), feed_forward, attention() if decoder else None, norm)
 
     def stack(decoder: bool, layers: int) -> nn.Stack:
         embedding = nn.TokenEmbedding(nn.Embedding(config.size("vocab_size"), width), dropout=dropout)
         bias = nn.RelativeBias(heads, buckets, reach, causal=decoder)
-        return nn.Stack(embedding, (block(decoder) for _ in range(layers)), norm(), score_bias=bias)
+        return nn.Stack(embedding, (block(decoder) for _ in range(layers)), norm(width), score_bias=bias)
 
     layers = config.layers("num_layers")
     encoder, decoder = stack(False, layers), stack(True, config.layers("num_decoder_layers", layers))
@@ -72,5 +73,6 @@ def read(config: Config) -> Design:
     scaled = not multilingual and config.flag("scale_decoder_outputs", config.flag("tie_word_embeddings", True))
     config.values["scale_decoder_outputs"] = scaled
     config.values.setdefault("decoder_start_token_id", config.get("pad_token_id", 0))
-    network = nn.EncoderDecoder(encoder, decoder, head_scale=width**-0.5 if scaled else 1.0)
-    return Design(network, _table(gated), "", config.size("n_positions", 512), LONGEST_SOURCE)
+    head, scale = nn.output_layer(decoder.embedding.tokens), width**-0.5 if scaled else 1.0
+    network = assembled(T5, encoder=encoder, decoder=decoder, head=head, head_scale=scale)
+    return ModelSpec(network, _table(gated), "", config.size("n_positions", 512), LONGEST_SOURCE)

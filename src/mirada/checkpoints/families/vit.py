@@ -1,11 +1,12 @@
 """ViT and DINOv2: an encoder over the squares of a picture."""
 
+from collections.abc import Callable
 from functools import partial
 
 from mirada import nn
 from mirada.checkpoints.config import Config
 from mirada.checkpoints.families.bert import BLOCK, read_blocks, read_norm
-from mirada.checkpoints.families.design import Design, architecture, family
+from mirada.checkpoints.families.spec import ModelSpec, architecture, encoder_network, family
 from mirada.checkpoints.table import Stored, Table
 
 # Ours, since transformers has no such head: a linear layer that scores each patch. It loads the body alone.
@@ -31,29 +32,31 @@ GATED_MLP: Table = {
 
 
 @family("vit")
-def read_vit(config: Config) -> Design:
-    blocks = read_blocks(config, norm_first=True, bias=config.flag("qkv_bias", True), output_bias=True)
-    return _read(config, "vit.", VIT_LAYER, blocks, read_norm(config)(), "first")
+def read_vit(config: Config) -> ModelSpec:
+    blocks = read_blocks(config, block=nn.Block, bias=config.flag("qkv_bias", True), output_bias=True)
+    return _read(config, "vit.", VIT_LAYER, blocks, read_norm(config), "first")
 
 
 @family("dinov2")
-def read_dinov2(config: Config) -> Design:
+def read_dinov2(config: Config) -> ModelSpec:
     width, gated = config.size("hidden_size"), config.flag("use_swiglu_ffn", False)
     hidden = int(width * config.number("mlp_ratio", 4, positive=True))
-    feed_forward = partial(nn.FeedForward, width, hidden, config.activation("hidden_act", "gelu"))
+    feed_forward: Callable[..., nn.FeedForward] = partial(
+        nn.FeedForward, width, hidden, config.activation("hidden_act", "gelu")
+    )
     if gated:  # two thirds as wide, for as many parameters, and then a multiple of 8
-        feed_forward = partial(nn.FeedForward, width, (hidden * 2 // 3 + 7) // 8 * 8, "silu", gated=True)
+        feed_forward = partial(nn.GatedFeedForward, width, (hidden * 2 // 3 + 7) // 8 * 8, "silu")
     bias = config.flag("qkv_bias", True)
     blocks = read_blocks(
-        config, norm_first=True, layer_scale=True, eps=1e-6, feed_forward=feed_forward, bias=bias, output_bias=True
+        config, block=nn.LayerScaleBlock, eps=1e-6, feed_forward=feed_forward, bias=bias, output_bias=True
     )
     layer = DINO_LAYER | (GATED_MLP if gated else PLAIN_MLP)
-    return _read(config, "dinov2.", layer, blocks, read_norm(config, 1e-6)(), "first and mean")
+    return _read(config, "dinov2.", layer, blocks, read_norm(config, 1e-6), "first and mean")
 
 
 def _read(
     config: Config, prefix: str, layer: Table, blocks: list[nn.Block], norm: nn.LayerNorm, pooling: str
-) -> Design:
+) -> ModelSpec:
     width, patch, channels = config.size("hidden_size"), config.size("patch_size", 16), config.size("num_channels", 3)
     grid = config.size("image_size", 224, least=patch) // patch
     heads = {}
@@ -75,5 +78,5 @@ def _read(
         prefix + "layernorm": "encoder.norm",
         "classifier": "heads.patches.0" if kind == SEGMENTER else "heads.sequence.0",
     }
-    network = nn.Encoder(nn.Stack(nn.PatchEmbedding(width, patch, grid, channels), blocks, norm), heads)
-    return Design(network, table, prefix, 1 + grid * grid, carried=("pooler", "mask_token"))
+    network = encoder_network(nn.Stack(nn.PatchEmbedding(width, patch, grid, channels), blocks, norm), heads)
+    return ModelSpec(network, table, prefix, 1 + grid * grid, carried=("pooler", "mask_token"))

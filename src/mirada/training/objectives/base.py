@@ -14,15 +14,15 @@ from torch import Tensor
 
 from mirada import nn
 from mirada.checkpoints import Checkpoint
+from mirada.engine.placement import Placement
 from mirada.errors import InputError
 from mirada.evaluation.labels import SINGLE_LABEL
 from mirada.evaluation.scoring import Progress
-from mirada.ops.unpadded import Sequences, UnpaddedOps
-from mirada.runtime.placement import Placement
 from mirada.storage import parse_settings
-from mirada.tasks.loaded import Loaded
+from mirada.tasks.loaded import LoadedModel
 from mirada.training.new_model import write_new_model
 from mirada.training.settings import Settings
+from mirada.training.unpadded import Layout, Sequences, laid_out, remove_padding
 
 # transformers' name for each family that can take a new head.
 CLASS_NAMES = {"bert": "Bert", "distilbert": "DistilBert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
@@ -36,8 +36,8 @@ class Sample:
     """One sequence, and the right outputs for it."""
 
     inputs: tuple[Any, ...]  # for the embedding, each with a row for every token
-    labels: np.ndarray  # for the wanted rows
-    wanted: Any = None  # the rows that are scored; all by default
+    labels: np.ndarray  # for the output rows
+    output_rows: Any = None  # the rows that are scored; all by default
     source: tuple[Any, ...] = ()  # for the encoder, if `inputs` are for a decoder
     pixels: Tensor | None = None  # in place of `inputs`, which depend on weights for a picture
     tokens: int = 0
@@ -75,10 +75,11 @@ class Objective(ABC):
         if start is None and settings.lora_rank:
             raise InputError("LoRA changes a trained model; name one with --from")
         checkpoint = self._opened(start) if start else self._new(cache / "model", asked or self.context)
-        self.model = Loaded(checkpoint, None)
+        self.model = LoadedModel(checkpoint, None)
         self.network = self.model.network
+        remove_padding(self.network)
         self.width = self.model.width
-        longest = checkpoint.design.source_context if self.model.model_type in ("t5", "mt5") else self.model.context
+        longest = checkpoint.spec.source_context if self.model.model_type in ("t5", "mt5") else self.model.context
         if asked and asked > longest:
             raise InputError(f"--context is {asked:,}, but the limit of {self.model.name} is {longest:,} tokens")
         self.limit = asked or self.model.context
@@ -110,10 +111,8 @@ class Objective(ABC):
 
     def loss(self, samples: Sequence[Sample]) -> Tensor:
         """The terms of the loss, each summed over its predictions."""
-        if not self.heads:
-            return self.cross_entropy(self.forward(self.network.decode, samples)[0], samples)
-        hidden, ops = self.forward(self.network.hidden, samples)
-        return self.cross_entropy(self.model.heads[self.heads[0]](hidden, ops=ops), samples)
+        head = self.model.heads[self.heads[0]] if self.heads else self.next_token_logits
+        return self.cross_entropy(head(self.hidden_states(samples)), samples)
 
     def score(self, folder: Path, placement: Placement, loss: float, progress: Progress) -> dict[str, Any]:
         """Of the model that is saved in `folder`. `progress` is called now and then, and may raise."""
@@ -134,21 +133,27 @@ class Objective(ABC):
 
         return not scores or not best or rank(scores) > rank(best)
 
-    def forward(self, method: Callable[..., Tensor], samples: Sequence[Sample]) -> tuple[Tensor, UnpaddedOps]:
-        """One of the network's methods on the samples, laid end to end. It gives [wanted row, output]."""
+    def next_token_logits(self, hidden: Tensor) -> Tensor:
+        scale = getattr(self.network, "head_scale", 1)
+        return self.network.head(hidden if scale == 1 else hidden * scale)
+
+    def hidden_states(self, samples: Sequence[Sample]) -> Tensor:
+        """[output row, width], for the samples laid end to end."""
         device, embedding = self._device, self.model.embedding
         inputs = [each.inputs if each.pixels is None else embedding.inputs(each.pixels.to(device)) for each in samples]
         arguments, sequences = self.joined(inputs)
-        sources = wanted = None
+        layout, memory = Layout(sequences), None
         if samples[0].source:
-            source, sources = self.joined([sample.source for sample in samples])
-            arguments.append(self.network.encoder(*source, ops=UnpaddedOps(sources)))
-        if samples[0].wanted is not None:
+            source, layout.memory = self.joined([sample.source for sample in samples])
+            with laid_out(Layout(layout.memory)):
+                memory = self.network.encoder(*source)
+        if samples[0].output_rows is not None:
             starts = np.cumsum([0, *(len(each[0]) for each in inputs)])
-            rows = [np.add(sample.wanted, start) for sample, start in zip(samples, starts, strict=False)]
-            wanted = self.tensor(np.concatenate(rows))
-        ops = UnpaddedOps(sequences, sources, wanted)
-        return method(*arguments, ops=ops), ops
+            rows = [np.add(sample.output_rows, start) for sample, start in zip(samples, starts, strict=False)]
+            layout.output_rows = self.tensor(np.concatenate(rows))
+        with laid_out(layout):
+            hidden = (getattr(self.network, "decoder", None) or self.network.encoder)(*arguments, memory=memory)
+        return hidden if layout.output_rows is None else hidden.index_select(0, layout.output_rows)
 
     def cross_entropy(self, logits: Tensor, samples: Sequence[Sample]) -> Tensor:
         labels = self.tensor(np.concatenate([sample.labels for sample in samples]))
@@ -185,7 +190,7 @@ class Objective(ABC):
     def _opened(self, name: str) -> Checkpoint:
         checkpoint = Checkpoint(name)
         family = checkpoint.config.get("model_type")
-        if not (family in self.tunable if self.tunable else isinstance(checkpoint.network, nn.LanguageModel)):
+        if not (family in self.tunable if self.tunable else isinstance(checkpoint.network, nn.GPT)):
             fitting = f"one of {', '.join(self.tunable)}" if self.tunable else "a decoder, such as gpt2 or llama"
             raise InputError(f"{name} is a {family} model; for {self.settings.task} on this data, use {fitting}")
         if changes := self.head_settings(checkpoint.config.values):

@@ -14,7 +14,7 @@ from mirada.errors import InputError
 from mirada.evaluation import Example
 from mirada.evaluation.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, gold_labels, gold_score
 from mirada.tables.rows import tell
-from mirada.tasks.reading import windowed
+from mirada.tasks.encoding import windowed
 from mirada.training.objectives.base import TEXT_ENCODERS, Sample, Samples, with_head
 from mirada.training.objectives.examples import LANGUAGE_SAMPLE
 from mirada.training.objectives.labelling import Labelling
@@ -82,10 +82,10 @@ class Classify(Labelling):
         return [sum(sample.labels.size for sample in samples)]
 
     def loss(self, samples: Sequence[Sample]) -> Tensor:
-        head, (hidden, ops) = self.model.heads["sequence"], self.forward(self.network.hidden, samples)
-        if samples[0].wanted is None:
+        head, hidden = self.model.heads["sequence"], self.hidden_states(samples)
+        if samples[0].output_rows is None:
             hidden = torch.stack([head.pool(rows) for rows in hidden.split([sample.tokens for sample in samples])])
-        logits = head(hidden, ops=ops).float()
+        logits = head(hidden).float()
         if self._type == SINGLE_LABEL:
             return self.cross_entropy(logits, samples)
         targets = np.concatenate([sample.labels for sample in samples])

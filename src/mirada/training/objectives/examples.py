@@ -8,13 +8,13 @@ from statistics import mode
 from typing import Any
 
 from mirada import catalogue, evaluation
+from mirada.engine.placement import Placement
 from mirada.errors import InputError
 from mirada.evaluation import Example
 from mirada.evaluation.scoring import Progress
 from mirada.inputs import languages
 from mirada.machine import require_memory
 from mirada.model import load
-from mirada.runtime.placement import Placement
 from mirada.tables.rows import tell
 from mirada.training.objectives.base import Objective, Sample, Samples
 from mirada.training.settings import Settings

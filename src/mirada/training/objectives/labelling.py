@@ -20,7 +20,7 @@ from mirada.evaluation.masks import IGNORED
 from mirada.inputs.images import DEFAULTS
 from mirada.inputs.tokenizer import Wrapped
 from mirada.tasks import answer, entities, pictures
-from mirada.tasks.reading import overlapping, reading
+from mirada.tasks.encoding import encoder_input, overlapping
 from mirada.tasks.segment import stretched
 from mirada.tasks.words import words_of
 from mirada.training.objectives.base import PICTURE_ENCODERS, TEXT_ENCODERS, Sample, Samples, with_head
@@ -58,13 +58,15 @@ class Labelling(OnExamples):
         tokens = self.encode(examples[0])[0].tokens
         return Samples(len(examples), tokens * len(examples), lambda number, _: self.encode(examples[number])[0])
 
-    def text_sample(self, wrapped: Wrapped, labels: Any, wanted: Any = None) -> Sample:
-        inputs, wanted, source = reading(self.model, wrapped.ids, wrapped.types, wanted)
-        return Sample(inputs, np.array(labels), wanted, source)
+    def text_sample(self, wrapped: Wrapped, labels: Any, output_rows: Any = None) -> Sample:
+        inputs, output_rows, source = encoder_input(self.model, wrapped.ids, wrapped.types, output_rows)
+        return Sample(inputs, np.array(labels), output_rows, source)
 
-    def picture_sample(self, path: Path, labels: Any, wanted: Any = None) -> Sample:
+    def picture_sample(self, path: Path, labels: Any, output_rows: Any = None) -> Sample:
         pixels = pictures.prepared(self.model, path)[0]
-        return Sample((), labels, wanted, pixels=pixels, tokens=1 + pixels[0].numel() // self.model.embedding.patch**2)
+        return Sample(
+            (), labels, output_rows, pixels=pixels, tokens=1 + pixels[0].numel() // self.model.embedding.patch**2
+        )
 
 
 class Entities(Labelling):
@@ -141,8 +143,8 @@ class Answer(Labelling):
         return samples
 
     def loss(self, samples: Sequence[Sample]) -> Tensor:
-        hidden, ops = self.forward(self.network.hidden, samples)
-        logits = self.model.heads["span"](hidden, ops=ops).split([sample.tokens for sample in samples])  # [token, end]
+        hidden = self.hidden_states(samples)
+        logits = self.model.heads["span"](hidden).split([sample.tokens for sample in samples])  # [token, end]
         # One by one, since label smoothing would give a share to any padding.
         return torch.stack([self.cross_entropy(x.T, [each]) for x, each in zip(logits, samples, strict=True)]).sum(0)
 
@@ -180,8 +182,8 @@ class Segment(Labelling):
         return [sum(int((sample.labels != IGNORED).sum()) for sample in samples)]
 
     def loss(self, samples: Sequence[Sample]) -> Tensor:
-        hidden, ops = self.forward(self.network.hidden, samples)
-        scores = self.model.heads["patches"](hidden, ops=ops).split([sample.tokens for sample in samples])
+        hidden = self.hidden_states(samples)
+        scores = self.model.heads["patches"](hidden).split([sample.tokens for sample in samples])
         images: Iterator[Any] = (sample.pixels for sample in samples)
         patch = self.model.embedding.patch
         maps = [stretched(each.float(), x, patch, x.shape[1:]) for each, x in zip(scores, images, strict=True)]

@@ -20,7 +20,7 @@ from mirada.inputs.unspellable import check_spelling, unspellable
 from mirada.tables.formats import input_format
 from mirada.tables.rows import tell
 from mirada.tasks import directions, stand_ins
-from mirada.tasks.loaded import Loaded
+from mirada.tasks.loaded import LoadedModel
 from mirada.tasks.summarize import SHORT
 from mirada.training.objectives.base import Sample, Samples
 from mirada.training.objectives.examples import LANGUAGE_SAMPLE, OnExamples
@@ -30,7 +30,7 @@ T5 = ("t5", "mt5")
 OLD_LENGTHS = dict.fromkeys(("min_length", "min_new_tokens", "max_new_tokens"))  # they suited other data
 
 
-def rewriting_sample(model: Loaded, source: list[int], target: list[int]) -> Sample:
+def rewriting_sample(model: LoadedModel, source: list[int], target: list[int]) -> Sample:
     """The decoder reads the right text, one token behind."""
     labels = model.checked_ids(target, target=True)
     return Sample((np.concatenate([model.decoder_start, labels[:-1]]),), labels, source=(model.checked_ids(source),))
@@ -109,7 +109,7 @@ class Rewriting(OnExamples):
         (source,), sources = self.joined([sample.source for sample in samples])
         (target,), targets = self.joined([sample.inputs for sample in samples])
         with torch.autocast(source.device.type, enabled=False):  # on many CPUs, PyTorch has no LSTM in 16 bits
-            memory = self.network.encode(sources.padded(source), sources.real)
+            memory = self.network.encode(sources.padded(source), sources.attention_mask)
             hidden = targets.unpadded(self.network.hidden(targets.padded(target), memory))
         return self.cross_entropy(self.network.head(hidden), samples)
 

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mirada.engine.placement import Placement
 from mirada.errors import InputError
 from mirada.evaluation.scoring import Progress
 from mirada.inputs.unspellable import check_spelling, unknown_id
-from mirada.runtime.placement import Placement
 from mirada.tables.rows import tell
-from mirada.tasks.reading import chunks, reading
+from mirada.tasks.encoding import chunks, encoder_input
 from mirada.training import corpus
 from mirada.training.corpus import Corpus
 from mirada.training.objectives.base import DECODERS, TEXT_ENCODERS, Objective, Sample, Samples, with_head
@@ -25,7 +25,7 @@ from mirada.training.settings import Settings
 from mirada.training.vocabulary import SENTINELS
 
 HELD_OUT, HELD_OUT_IF_SHORT = 0.05, 0.1  # shares of the tokens
-ENOUGH_HELD_OUT, FEWEST_HELD_OUT = 500, 32
+ENOUGH_HELD_OUT, FEWEST_PREDICTIONS = 500, 32  # on fewer, the best weights would be chosen by luck
 MOST_HELD_OUT = {True: 100_000, False: 10_000}  # for a new model, and for a pretrained one, which is larger
 TUNING_CONTEXT = 512
 HIDDEN_SHARE, MEAN_SPAN = 0.15, 3
@@ -33,6 +33,8 @@ HIDDEN_SHARE, MEAN_SPAN = 0.15, 3
 
 class OnText(Objective):
     """Text is cut into passages that fit the model, unless a subclass says otherwise."""
+
+    predicted_share = HIDDEN_SHARE  # of a text's tokens
 
     least_epochs = 1
 
@@ -93,7 +95,7 @@ class OnText(Objective):
         held = int(min(HELD_OUT * total, MOST_HELD_OUT[self.from_scratch]) if share is None else share * total)
         if share is None and held < ENOUGH_HELD_OUT:  # a short text is the soonest to be learnt by heart
             held = min(ENOUGH_HELD_OUT, int(HELD_OUT_IF_SHORT * total)) if self.settings.format > 1 else 0
-        if held < (FEWEST_HELD_OUT if share is None else 3):
+        if held < (FEWEST_PREDICTIONS / self.predicted_share if share is None else 3):
             return text, None
         train, valid = self.split(text, total - held)
         if valid is not None:
@@ -102,6 +104,7 @@ class OnText(Objective):
 
 
 class NextToken(OnText):
+    predicted_share = 1.0
     family, tunable, context, muon_rate = "llama", DECODERS, 256, 0.04
 
     def runs(self, pieces: Iterator[corpus.Piece]) -> Iterator[list[int]]:
@@ -175,7 +178,7 @@ class MaskedWords(OnText):
         )
         if self._pairs:
             hidden, labels = np.append(0, hidden), np.append(apart, labels)
-        return Sample(reading(self.model, ids, wrapped.types).inputs, labels, hidden)
+        return Sample(encoder_input(self.model, ids, wrapped.types).inputs, labels, hidden)
 
     def targets(self, samples: Sequence[Sample]) -> list[int]:
         (total,) = super().targets(samples)
@@ -184,10 +187,10 @@ class MaskedWords(OnText):
     def loss(self, samples: Sequence[Sample]) -> Tensor:
         if not self._pairs:
             return super().loss(samples)
-        hidden, ops = self.forward(self.network.hidden, samples)
+        hidden = self.hidden_states(samples)
         rows, terms = hidden.split([len(sample.labels) for sample in samples]), []
         for head, part in zip(self.heads, (slice(1, None), slice(1)), strict=True):  # the first row is the pair's
-            logits = self.model.heads[head](torch.cat([each[part] for each in rows]), ops=ops)
+            logits = self.model.heads[head](torch.cat([each[part] for each in rows]))
             terms.append(self.cross_entropy(logits, [replace(each, labels=each.labels[part]) for each in samples]))
         return torch.cat(terms)
 

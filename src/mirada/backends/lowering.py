@@ -1,0 +1,274 @@
+"""From nodes to instructions for the kernels. There is a method for each operation of the graph.
+
+Kernels trust their addresses, so every shape is checked here, and every id and slot before each run.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mirada.backends.batch import CROSS, cache_kind
+from mirada.efficient_attention.config import UNLIMITED, AttentionConfig, Mask, ScoreBias
+from mirada.errors import InputError
+from mirada.kernels import attention, linear, linear_attention, rowwise
+from mirada.kernels.formats import FloatMatrix, Matrix
+from mirada.kernels.formats.floats import STORAGE
+from mirada.kernels.functions import ACTIVATIONS
+from mirada.kernels.kernel import Kernel
+from mirada.kernels.program import Buffer, Call, Instruction, Program, Variable
+from mirada.kernels.spans import join_neighbours, plan_spans
+from mirada.nn import RotaryPositions
+
+
+class ProgramBuilder:
+    """`matrix` gives a linear layer's packed weights, and `table` an embedding's, which may exist only as panels.
+
+    With `cached`, self-attention adds its keys and values to the batch's caches, and sees all that they hold.
+    """
+
+    def __init__(
+        self, matrix: Callable[[Tensor], Matrix], table: Callable[[Tensor], FloatMatrix | Tensor], cached: bool
+    ) -> None:
+        self._matrix, self._table, self._cached = matrix, table, cached
+        self._instructions: list[Instruction] = []
+        self._scratch_bytes = 0
+        self._written_in: dict[Hashable, int] = {}
+        self._shared: dict[Hashable, Any] = {}
+        self._all_rows = Variable(lambda call: call.batch.rows)
+        self._positions = Buffer(self._all_rows, 0, Variable(lambda call: call.batch.positions))
+        chosen = Variable(lambda call: call.batch.output_rows)
+        self._output_rows = _within(chosen, self._all_rows, "A wanted row is outside the batch of {:,}")
+        self._output_count = Variable(lambda call: len(self._output_rows(call)))
+
+    def input(self, number: int, width: int) -> Buffer:
+        """Floats [row, width], or with a width of 0, ids [row]."""
+        tail, dtype = ((width,), np.float32) if width else ((), np.int64)
+
+        def checked(call: Call) -> np.ndarray:
+            _require(call.inputs[number].shape == (call.batch.rows, *tail), "an input")
+            return np.ascontiguousarray(call.inputs[number], dtype)
+
+        return Buffer(self._all_rows, width, Variable(checked))
+
+    def finish(self, outputs: list[Buffer]) -> Program:
+        return Program(sorted(self._instructions, key=lambda each: each.phase), outputs, self._scratch_bytes)
+
+    def positions(self) -> Buffer:
+        return self._positions
+
+    def embed(self, ids: Buffer, table: Tensor, scale: float = 1.0, plus: Buffer | None = None) -> Buffer:
+        held, y = self._table(table), Buffer(ids.rows, table.shape[-1])
+        if isinstance(held, FloatMatrix):
+            stored, shape, plane = held.panels, (held.outputs, held.inputs), held.panels[0].nbytes
+        else:
+            stored, shape, plane = held.contiguous(), (len(held), held.shape[-1]), 0
+        _require(table.shape == shape and stored.is_cpu and stored.dtype in STORAGE and _alike(y, plus), "an embedding")
+        assert ids.home and not ids.width
+        checked = _within(ids.home, lambda _: shape[0], "An id or position is outside the model's table of {:,}")
+        kernel = rowwise.embed_kernel(STORAGE[stored.dtype])
+        return self._add(kernel, y, ids=checked, table=stored, width=y.width, plane=plane, scale=scale, plus=plus)
+
+    def select(self, x: Buffer) -> Buffer:
+        """A look-up in x, as in an embedding table."""
+        _require(x.rows is self._all_rows, "a choice of rows")
+        kernel, y = rowwise.embed_kernel("float32"), Buffer(self._output_count, x.width)
+        return self._add(kernel, y, ids=self._output_rows, table=x, width=x.width, plane=0, scale=1.0, plus=None)
+
+    def norm(self, x: Buffer, weight: Tensor, eps: float, centre: bool, bias: Tensor | None = None) -> Buffer:
+        width = len(weight)
+        _require(x.width % width == 0, "a norm")
+        vectors = {"weight": _vector(weight, width), "bias": _vector(bias, width)}
+        y = Buffer(x.rows, x.width)
+        return self._add(rowwise.NORM, y, x=x, width=width, runs=x.width // width, centre=centre, eps=eps, **vectors)
+
+    def linear(self, x: Buffer, weight: Tensor, bias: Tensor | None = None, **epilogue: Any) -> Buffer:
+        matrix = self._matrix(weight)
+        y = Buffer(x.rows, matrix.outputs)
+        _require(x.width == matrix.inputs, "a linear layer")
+        self._scratch_bytes = max(self._scratch_bytes, linear.SCRATCH_BYTES)
+        if step := matrix.input_step():
+            self._scratch_bytes = max(self._scratch_bytes, step.scratch_bytes)
+            x = self._add(step.kernel, Buffer(x.rows, step.width), x=x, **step.arguments)
+        return self._add(
+            linear.linear_kernel(matrix.inner_product),
+            y,
+            block=linear.BLOCK_ROWS,
+            parts=matrix.panels.shape[1],
+            plane=matrix.panels[0].nbytes,
+            x=x,
+            weight=matrix.panels,
+            x_stride=x.width,
+            steps=matrix.steps,
+            tail=matrix.panels.shape[2] - matrix.steps,
+            outputs=y.width,
+            bias=_vector(bias, y.width),
+            **_epilogue(y, **epilogue),
+        )
+
+    def elementwise(self, x: Buffer, scale: float = 1.0, factors: Buffer | None = None, **epilogue: Any) -> Buffer:
+        _require(_alike(Buffer(x.rows, 1), factors), "a product")
+        y, scales = Buffer(x.rows, x.width), {"scale": scale, "factors": factors}
+        return self._add(rowwise.ELEMENTWISE, y, x=x, width=x.width, **scales, **_epilogue(y, **epilogue))
+
+    def rotate(self, x: Buffer, rotary: RotaryPositions) -> Buffer:
+        half = len(rotary.frequencies)
+        _require(x.width % (2 * half) == 0 and x.rows is self._all_rows, "a rotation")
+        angles = {"positions": self._positions, "half": half, "magnitude": rotary.magnitude}
+        turns = self._once(
+            rotary,
+            lambda: self._add(
+                rowwise.TURNS, Buffer(x.rows, 2 * half), frequencies=_vector(rotary.frequencies, half), **angles
+            ),
+        )
+        y = Buffer(x.rows, x.width)
+        return self._add(rowwise.ROTATE, y, x=x, turns=turns, half=half, heads=x.width // (2 * half))
+
+    def attend(
+        self,
+        layer: Hashable,
+        config: AttentionConfig,
+        q: Buffer,
+        k: Buffer | None = None,
+        v: Buffer | None = None,
+        bias: ScoreBias | None = None,
+    ) -> Buffer:
+        y, size = Buffer(self._all_rows, config.heads * config.head_size), config.head_size
+        _require(_alike(y, q) and (bias is None or len(bias.table) == config.heads), "the queries")
+        kind = CROSS if k is None else cache_kind(config) if self._cached else None
+        if k is not None and config.linear:
+            return self._attend_linearly(layer, config, y, q, k, v)
+        source: dict[str, Any]
+        if k is not None and not self._cached:
+            self._check_keys(config, k, v)
+            source = {"keys": k, "values": v, "head_stride": size, "slot_stride": k.width}
+        else:
+            storage = self._storage(layer, config, kind) if k is None else self.store(layer, config, k, v, kind)
+            capacity = self._capacity(kind)
+            source = {
+                "keys": storage,
+                "values": Variable(lambda call: storage(call).data_ptr() + 4 * size, follows_cache=True),
+                "head_stride": Variable(lambda call: capacity(call) * 2 * size, follows_cache=True),
+                "slot_stride": 2 * size,
+            }
+        most, by_position = attention.queries_per_span(config), bias is not None or config.mask != Mask()
+        self._scratch_bytes = max(self._scratch_bytes, attention.scratch_bytes(config))
+        return self._add(
+            attention.ATTEND,
+            y,
+            q=q,
+            **attention.arguments(config),
+            **source,
+            **self._once((kind, most, by_position), lambda: self._spans(kind, most, by_position)),
+            **self._once(("bias", bias), lambda: attention.bias_arguments(bias)),
+        )
+
+    def store(self, layer: Hashable, config: AttentionConfig, k: Buffer, v: Any, kind: Hashable = CROSS) -> Variable:
+        self._check_keys(config, k, v)
+
+        def newest(call: Call) -> np.ndarray:
+            slots = call.batch.paged[kind].newest(call.batch.lengths)
+            _require(len(slots) == call.batch.rows, "the batch and its cache")
+            return slots
+
+        slots = self._once(("newest", kind), lambda: self._checked_slots(Variable(newest), kind))
+        sizes = {"capacity": self._capacity(kind), "heads": config.kv_heads, "size": config.head_size}
+        return self._add(rowwise.STORE, self._storage(layer, config, kind), k=k, v=v, slots=slots, **sizes)
+
+    def _add(self, kernel: Kernel, y: Any, **arguments: Any) -> Any:
+        """An instruction that writes y, in the phase after the last one that writes what it reads."""
+        read = (value for value in arguments.values() if isinstance(value, Buffer | Variable))
+        phase = self._written_in[y] = 1 + max((self._written_in.get(value, 0) for value in read), default=0)
+        defaults = {"y": y, "rows": getattr(y, "rows", self._all_rows), "block": rowwise.BLOCK_ROWS, "parts": 1}
+        self._instructions.append(Instruction(kernel, defaults | arguments, phase))
+        return y
+
+    def _attend_linearly(
+        self, layer: Hashable, config: AttentionConfig, y: Buffer, q: Buffer, k: Buffer, v: Any
+    ) -> Any:
+        def addresses(call: Call) -> np.ndarray:
+            fed = (state for state, n in zip(call.batch.recurrent, call.batch.lengths, strict=True) if n)
+            return np.array([state.of(layer, config).data_ptr() for state in fed], np.int64)
+
+        self._check_keys(config, k, v)
+        self._scratch_bytes = max(self._scratch_bytes, linear_attention.scratch_bytes(config))
+        spans = Variable(lambda c: plan_spans(c.batch.lengths, c.batch.first_positions, c.batch.lengths, UNLIMITED))
+        tasks = self._once("sequences", lambda: {"spans": spans, "rows": Variable(lambda call: len(spans(call)))})
+        operands = {"q": q, "k": k, "v": v, "sums": Variable(addresses) if self._cached else None}
+        return self._add(linear_attention.ATTEND, y, **operands, **tasks, **linear_attention.arguments(config))
+
+    def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """Share between layers what is the same for all of them."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def _check_keys(self, config: AttentionConfig, k: Buffer, v: Buffer | None) -> None:
+        expected = Buffer(self._all_rows, config.kv_heads * config.head_size)
+        _require(v is not None and _alike(k, v) and _alike(k, expected), "keys and values")
+
+    def _storage(self, layer: Hashable, config: AttentionConfig, kind: Hashable) -> Variable:
+        return Variable(lambda call: call.batch.paged[kind].pool.storage(layer, config), follows_cache=True)
+
+    def _capacity(self, kind: Hashable) -> Variable:
+        capacity = Variable(lambda call: call.batch.paged[kind].pool.capacity, follows_cache=True)
+        return self._once(("capacity", kind), lambda: capacity)
+
+    def _checked_slots(self, slots: Variable, kind: Hashable) -> Variable:
+        return _within(slots, self._capacity(kind), "A slot is outside the key-value cache of {:,}")
+
+    def _spans(self, kind: Hashable, most: int, by_position: bool) -> dict[str, Variable]:
+        def plan(call: Call) -> tuple[np.ndarray, np.ndarray]:
+            lengths, starts = call.batch.lengths, call.batch.first_positions
+            if kind is None:
+                return plan_spans(lengths, starts, lengths, most), np.arange(call.batch.rows)
+            slots = call.batch.paged[kind].slots
+            if kind == CROSS and not by_position:
+                lengths, slots = join_neighbours(lengths, slots)
+                starts = [0] * len(lengths)
+            spans = plan_spans(lengths, starts, list(map(len, slots)), most)
+            return spans, slots[0] if len(slots) == 1 else np.concatenate(slots)
+
+        planned = Variable(plan)
+        spans, slots = Variable(lambda call: planned(call)[0]), Variable(lambda call: planned(call)[1])
+        slots = slots if kind is None else self._checked_slots(slots, kind)
+        return {"spans": spans, "rows": Variable(lambda call: len(spans(call))), "slots": slots}
+
+
+def _epilogue(
+    y: Buffer, activation: str | None = None, times: Any = None, plus: Buffer | None = None
+) -> dict[str, Any]:
+    gate = times if isinstance(times, Buffer) else None
+    _require(_alike(y, gate) and _alike(y, plus), "a gate or a residual")
+    gating = {"times": gate or _vector(times, y.width), "times_stride": y.width if gate else 0}
+    return {"activation": ACTIVATIONS[activation], "plus": plus, **gating}
+
+
+def _require(fits: bool, what: str) -> None:
+    if not fits:
+        raise InputError(f"The shapes of {what} don't fit together")
+
+
+def _alike(buffer: Buffer, other: Buffer | None) -> bool:
+    return other is None or (other.rows is buffer.rows and other.width == buffer.width)
+
+
+def _vector(values: Tensor | None, length: int) -> Tensor | None:
+    if values is None:
+        return None
+    _require(values.shape == (length,), "a layer's parameters")
+    return values.detach().to("cpu", torch.float32).contiguous()
+
+
+def _within(indices: Variable, limit: Callable[[Call], int], complaint: str) -> Variable:
+    def checked(call: Call) -> np.ndarray:
+        values = np.ascontiguousarray(indices(call), np.int64)
+        # Between two decoding steps, Python is the quicker for a few numbers. Unsigned, negative ones are too large.
+        few = values.tolist() if len(values) < 32 else [int(np.maximum.reduce(values.view(np.uint64)))]
+        if few and not 0 <= min(few) <= max(few) < limit(call):
+            raise InputError(complaint.format(limit(call)))
+        return values
+
+    return Variable(checked)

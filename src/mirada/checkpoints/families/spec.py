@@ -1,0 +1,63 @@
+"""What a family's reader returns, and how it is found."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import nn
+
+from mirada.checkpoints.config import Config
+from mirada.checkpoints.table import Table
+from mirada.errors import CheckpointError
+from mirada.nn import BERT, GPT, Head, Stack, output_layer
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    network: nn.Module
+    table: Table
+    prefix: str  # of the stored names, which a model that was saved without its head leaves out
+    context: int  # the most tokens in one sequence
+    source_context: int = 0  # ...and in an encoder-decoder's source
+    carried: tuple[str, ...] = ()  # tensors with this in their name are unused, but transformers expects them in a save
+
+
+Network = TypeVar("Network", bound=nn.Module)
+Reader = Callable[[Config], ModelSpec]
+READERS: dict[str, Reader] = {}
+
+
+def family(*model_types: str) -> Callable[[Reader], Reader]:
+    """Marks the reader of these values of config.json's `model_type`."""
+
+    def register(reader: Reader) -> Reader:
+        READERS.update(dict.fromkeys(model_types, reader))
+        return reader
+
+    return register
+
+
+def architecture(config: Config, *endings: str) -> str:
+    """Which of these heads the checkpoint was saved with. The bare model ends in "Model"."""
+    name = str((config.listed("architectures", []) or ["Model"])[0])
+    for ending in (*endings, "Model"):
+        if name.endswith(ending) and not name.endswith("EncoderModel"):  # half of an encoder-decoder
+            return ending
+    raise CheckpointError(f"Mirada doesn't implement the architecture {name}")
+
+
+def assembled(kind: type[Network], **parts: Any) -> Network:
+    """A network with `kind`'s own `forward`, over other parts than its `__init__` chooses."""
+    network = kind.__new__(kind)
+    nn.Module.__init__(network)
+    for name, part in parts.items():
+        setattr(network, name, part)
+    return network
+
+
+def decoder_network(decoder: Stack, tied: bool) -> GPT:
+    return assembled(GPT, decoder=decoder, head=output_layer(decoder.embedding.tokens, tied=tied))
+
+
+def encoder_network(encoder: Stack, heads: dict[str, Head]) -> BERT:
+    return assembled(BERT, encoder=encoder, heads=nn.ModuleDict(heads))

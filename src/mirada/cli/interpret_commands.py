@@ -1,0 +1,198 @@
+"""The commands that look inside a model."""
+
+import itertools
+import os
+import re
+import signal
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from mirada import catalogue
+from mirada.cli.flags import ModelFlags, OutputFlags, flag
+from mirada.cli.rows import names_picture, writes_json
+from mirada.cli.terminal import tell
+from mirada.cli.viewing import deliver, label_language, one_text, saves_view
+from mirada.errors import InputError
+
+if TYPE_CHECKING:
+    from mirada.interpret.trace import Trace
+    from mirada.model import Model
+
+# Small and much studied, so that what one sees can be checked against papers and tutorials.
+ENGLISH, MULTILINGUAL = "openai-community/gpt2", "google-bert/bert-base-multilingual-cased"
+T5, FOR_PICTURES = "google-t5/t5-small", "google/vit-base-patch16-224"
+T5_INSTRUCTION = re.compile(r"(translate \w+ to \w+|summarize|question):")
+USUAL_PAGE, USUAL_PORT = Path("mirada.html"), 7340
+VIEWS = "overview, head, steps, alignment, picture, layers, tokens, merges, positions or diagram"
+MOST_JSON_WEIGHTS = 20_000_000
+LAB_SHUTDOWN_SECONDS = 2
+
+InputFile = Annotated[Path | None, flag("--input", "-i", help="A text file, which is read whole.")]
+
+
+def look(
+    output: OutputFlags,
+    model: ModelFlags,
+    text: Annotated[str | None, Argument(help="A text, or a picture's path.", show_default=False)] = None,
+    second: Annotated[str | None, Argument(help="The second text of a pair.", show_default=False)] = None,
+    input: InputFile = None,
+    target: Annotated[str | None, flag(help="What an encoder-decoder writes.  [default: its own output]")] = None,
+    layers: Annotated[str | None, flag(help="The layers to trace, as in 0,5-7.  [default: all]")] = None,
+    off: Annotated[str | None, flag(help="Heads to switch off, as in 4.11,5.1 or cross.3.0.")] = None,
+    view: Annotated[str | None, flag(help=f"The view to open or to draw: {VIEWS}.")] = None,
+    kind: Annotated[str | None, flag(help="For an encoder-decoder: encoder, decoder or cross.")] = None,
+    layer: Annotated[int | None, flag(help="The layer to open, from 0.")] = None,
+    head: Annotated[int | None, flag(help="The head to open, from 0.")] = None,
+    open: Annotated[bool, flag("--open", help="Open the page in a browser.")] = False,
+) -> None:
+    """Write one HTML page of a model's attention, predictions, tokens and positions; by default, mirada.html."""
+    from mirada.interpret.choices import head_places, layer_numbers
+
+    if not output.json:
+        output.out = output.out or (USUAL_PAGE if output.overwrite else _free_page())
+    as_json = not saves_view(output)
+    if as_json and not writes_json(output):
+        raise InputError("--out takes a name that ends in .html, .png, .svg or .json")
+    chosen = {"layers": None if layers is None else layer_numbers(layers), "off": head_places(off or "")}
+    if input and text is None and names_picture(str(input)):
+        text, input = str(input), None
+    if view in ("positions", "diagram") and text is None and input is None and not as_json:
+        loaded = _load(model, None, target)
+        return _save(_parts(loaded, view).view(view), output, model, open)
+
+    text = one_text(text, input)
+    if target and not (model.model or model.revision or names_picture(text) or T5_INSTRUCTION.match(text)):
+        loaded, text = _load_translator(model, text, target)
+    else:
+        loaded = _load(model, text, target)
+    if names_picture(text) and "context" in loaded.info():
+        raise InputError(f"{loaded.name} reads text, not pictures. For pictures, try {FOR_PICTURES}")
+    trace = loaded.trace(text if second is None else (text, second), target, **chosen)
+    if as_json:
+        return deliver(trace, output, None, lambda: _arrays(trace), str)
+    if view in trace.tabs or (kind, layer, head) != (None, None, None):
+        trace = trace.view(
+            view or ("picture" if "picture" in trace.tabs else "head"), kind=kind, layer=layer, head=head
+        )
+    page: Any = trace + _parts(loaded, view)
+    if trace.ids:
+        from mirada.views import tokens
+
+        page += tokens(text if second is None else f"{text} {second}", loaded)
+    _save(page if view is None or view in trace.tabs else page.view(view), output, model, open)
+
+
+def _free_page() -> Path:
+    """One looks at several texts in a row, and nobody chose this name."""
+    numbered = (USUAL_PAGE.with_stem(f"{USUAL_PAGE.stem}-{number}") for number in itertools.count(2))
+    return next(itertools.filterfalse(os.path.lexists, itertools.chain([USUAL_PAGE], numbered)))
+
+
+def _parts(loaded: "Model", view: str | None) -> Any:
+    """A recurrent model has no positions to show, and says so if they are asked for."""
+    if "cell" in loaded.info() and view != "positions":
+        return loaded.diagram()
+    return loaded.positions() + loaded.diagram()
+
+
+def _load(model: ModelFlags, text: str | None, target: str | None) -> "Model":
+    """With no model named: one for pictures, for a target, or for the text's language."""
+    if model.model is None and not model.revision:
+        from mirada.inputs import languages
+
+        if text and names_picture(text):
+            model.model = FOR_PICTURES
+        else:
+            language = languages.code(model.language) if model.language else languages.detect([text or ""])[0]
+            model.model = T5 if target else ENGLISH if language == "en" else MULTILINGUAL
+        tell(f"Using {model.model}.")
+    return model.load("generate")
+
+
+def _load_translator(model: ModelFlags, text: str, target: str) -> tuple["Model", str]:
+    """The one that `translate` would take for these two languages, and the text with any tag that it needs."""
+    from mirada.inputs import languages
+    from mirada.tasks.directions import direction
+
+    source, written = (languages.detect([each])[0] for each in (text, target))
+    if source == written:
+        raise InputError(f"The text and its target both seem to be in {languages.name(source)}; name a model with -m")
+    model.model = catalogue.default_model("translate", source, written)
+    tell(f"Using {model.model}.")
+    loaded = model.load("generate")
+    return loaded, direction(loaded._loaded, source, written).prefix + text
+
+
+def _save(view: Any, output: OutputFlags, model: ModelFlags, opens: bool) -> None:
+    deliver(view, output, model.language, dict, str)
+    if opens and output.out:
+        import webbrowser
+
+        webbrowser.open(output.out.resolve().as_uri())
+
+
+def _arrays(trace: "Trace") -> dict[str, Any]:
+    weights = {kind: trace.attention(kind) for kind in trace.kinds}
+    if (count := sum(each.size for each in weights.values())) > MOST_JSON_WEIGHTS:
+        raise InputError(f"JSON takes at most {MOST_JSON_WEIGHTS:,} weights, not {count:,}; choose some with --layers")
+    layers = {kind: trace.layers(kind) for kind in trace.kinds}
+    return {"tokens": trace.tokens, "target_tokens": trace.target_tokens, "layers": layers, "attention": weights}
+
+
+def tokenize(
+    output: OutputFlags,
+    text: Annotated[str | None, Argument(help="[default: --input, or standard input]", show_default=False)] = None,
+    model: Annotated[
+        list[str] | None, flag("--model", "-m", help="A Hub name, a folder or gpt-4. May be repeated.  [default: gpt2]")
+    ] = None,
+    input: InputFile = None,
+    merges: Annotated[bool, flag("--merges", help="Show the byte-pair merges that build each word.")] = False,
+    language: Annotated[str | None, flag(help="en, es or ca, for the labels of a page.")] = None,
+) -> None:
+    """Show a text's tokens and their ids. Only tokenizers are downloaded, not weights."""
+    saves_view(output)
+    text = one_text(text, input)
+    from mirada.views import tokens
+
+    view = tokens(text, model or []).view("merges" if merges else "tokens")
+
+    def facts() -> Any:
+        found = [split.facts(merges) for split in view.splits]
+        return found if len(found) > 1 else found[0]
+
+    deliver(view, output, language, facts, lambda width: view.terminal(width, merges))
+
+
+def lab(
+    model: ModelFlags,
+    port: Annotated[int, Option(min=0, max=65535, help="0 is any that is free.")] = USUAL_PORT,
+    open: Annotated[bool | None, flag(help="Open the page in a browser.  [default: from a terminal]")] = None,
+) -> None:
+    """Serve a page, to you only, where every view follows the model, text and sliders that you choose."""
+    from mirada.engine.placement import Placement
+    from mirada.lab import lab_application, opened_in_browser
+    from mirada.server import TokenAccess, exit_soon, serve
+
+    Placement.choose(model.precision, model.device, model.threads)  # refuses now, not in the page
+
+    def load(name: str) -> "Model":
+        return replace(model, model=name, revision=model.revision if name == model.model else None).load("generate")
+
+    def ready(address: str) -> None:
+        tell(f"The lab is at {address}{access.query} (Ctrl-C stops it).")
+        if sys.stderr.isatty() if open is None else open:
+            stack.enter_context(opened_in_browser(address + access.query))
+
+    def stopped() -> None:
+        stack.close()
+        exit_soon(128 + signal.SIGINT)
+
+    access = TokenAccess()
+    app = lab_application(load, access, model.model or ENGLISH, label_language(model.language))
+    with ExitStack() as stack:
+        serve(app, access, port, ready, stopped, LAB_SHUTDOWN_SECONDS)

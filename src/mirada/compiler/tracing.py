@@ -1,0 +1,201 @@
+"""Follows a forward pass from module to module, and says what each becomes in the graph.
+
+Mirada's own modules are traced, and so is any that holds attention, whose cache only a backend can give it. Any other
+module of the user's is called as it is in every pass, and so are PyTorch's hooks.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mirada.compiler.builder import GraphBuilder
+from mirada.compiler.graph import SOURCE, TOKENS, Graph, map_tensors, tensors_in
+from mirada.errors import InputError
+from mirada.nn import DotProductAttention, RotaryPositions, TokenEmbedding
+
+KNOW_POSITIONS = (DotProductAttention, RotaryPositions, TokenEmbedding)
+TORCH_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh)
+TORCH_CONTAINERS = (nn.Identity, nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+# Takes the network, and stand-ins for the inputs and for an encoder's source.
+Forward = Callable[[Any, list[Tensor], list[Tensor]], Tensor]
+
+
+def is_traced(module: nn.Module) -> bool:
+    known = type(module) in TORCH_LAYERS + TORCH_CONTAINERS or type(module).__module__.startswith("mirada.")
+    # Pruning and weight norm keep a plain tensor as the weight, and compute it anew in a hook.
+    altered = "forward" in vars(module) or "weight" in vars(module)
+    return (known and not altered) or any(isinstance(each, KNOW_POSITIONS) for each in module.modules())
+
+
+def traced_modules(module: nn.Module) -> Iterator[nn.Module]:
+    if is_traced(module):
+        yield module
+        for child in module.children():
+            yield from traced_modules(child)
+
+
+class Tracer:
+    """A hook point is a module's path, for its output, or "path:n" for its argument number n.
+
+    With `cached`, the graph will get each sequence's tokens a few at a time.
+    """
+
+    def __init__(self, builder: GraphBuilder, hook_points: Collection[str], cached: bool) -> None:
+        self._builder, self._points, self._cached = builder, hook_points, cached
+
+    def trace(
+        self, network: nn.Module, forward: Forward | nn.Module, widths: Sequence[int], source_widths: Sequence[int]
+    ) -> Graph:
+        """`forward` may be one of the network's modules. A width of 0 is that of token ids."""
+        builder = self._builder
+        inputs, source = (
+            [builder.add("input", rows, width=width, number=number) for number, width in enumerate(some)]
+            for rows, some in ((TOKENS, widths), (SOURCE, source_widths))
+        )
+        with torch.no_grad(), builder:
+            if isinstance(forward, nn.Module):
+                path = next(path for path, module in network.named_modules() if module is forward)
+                output = Traced(self, forward, path)(*inputs)
+            else:
+                output = forward(Traced(self, network, ""), inputs, source)
+        return Graph(builder.nodes, builder.node(output))
+
+    def call(self, traced: Any, module: nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        builder = self._builder
+        if module._forward_pre_hooks and tensors_in(args):
+            args = self._after_pre_hooks(module, args, kwargs)
+        if self._points:
+            args = tuple(self._hooked(x, f"{path}:{number}") for number, x in enumerate(args))
+        if type(module).forward in LEAVES:
+            with builder.paused():
+                output = LEAVES[type(module).forward](builder, module, *args, **kwargs)
+        elif is_traced(module):
+            output = traced.forward(*args, **kwargs)
+        else:
+            output = self._called_whole(module, path, args, kwargs)
+        if module._forward_hooks and builder.node(output):
+            with builder.paused():
+                output = builder.call(partial(_forward_hooks, module), (output, args, kwargs), {}, output, foreign=True)
+        return self._hooked(output, path)
+
+    def _hooked(self, x: Any, point: str) -> Any:
+        if point not in self._points or not self._builder.node(x):
+            return x
+        with self._builder.paused():
+            return self._builder.like(x, "hook", x=x, point=point)
+
+    def _after_pre_hooks(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        rows = [getattr(self._builder.node(x), "rows", None) for x in args]
+        present = [number for number, each in enumerate(rows) if each == (TOKENS if TOKENS in rows else SOURCE)]
+
+        def replaced(*args: Any, **kwargs: Any) -> list[Tensor]:
+            args = _pre_hooks(module, args, kwargs)
+            return [args[number] for number in present]
+
+        with self._builder.paused():
+            new = iter(self._builder.call(replaced, args, kwargs, [args[n] for n in present], foreign=True))
+        return tuple(next(new) if number in present else x for number, x in enumerate(args))
+
+    def _called_whole(self, module: nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        builder, noise = self._builder, torch.Generator().manual_seed(0)
+
+        def sample(x: Tensor) -> Tensor:
+            return torch.randn(x.shape, generator=noise).to(x) if x.is_floating_point() else x.clone()
+
+        def last_token(x: Tensor) -> Tensor:
+            return x[..., -1:, :].clone() if x.is_floating_point() else x[..., -1:].clone()
+
+        with builder.paused():
+            trial = map_tensors(sample, (args, kwargs))
+            alone = map_tensors(last_token, trial)
+            output = module.forward(*trial[0], **trial[1])
+            if not isinstance(output, Tensor):
+                raise InputError(f"{path} must return a tensor, not {type(output).__name__}")
+            if self._cached and builder.node(tensors_in((args, kwargs))[0]).rows == TOKENS:
+                _check_by_token(path, last_token(output), module.forward(*alone[0], **alone[1]))
+            result = builder.call(module.forward, args, kwargs, output, foreign=True)
+        inside = (point for point in self._points if point.startswith(f"{path}."))
+        call = builder.node(result).arguments["x"]
+        call.arguments["hooked"] = {point: module.get_submodule(point.removeprefix(f"{path}.")) for point in inside}
+        return result
+
+
+class Traced:
+    """Takes a module's place as `self` in its own code, so that the tracer sees each call of a submodule.
+
+    torch.fx patches `Module.__call__` for that, which would also catch the calls of other threads.
+    """
+
+    def __init__(self, tracer: Tracer, module: Any, path: str) -> None:
+        self.__tracer, self.__module, self.__path = tracer, module, path
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for isinstance() and super()
+        return type(self.__module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__tracer.call(self, self.__module, self.__path, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self.__module, name)
+        if isinstance(value, nn.Module):
+            return Traced(self.__tracer, value, f"{self.__path}.{name}".lstrip("."))
+        bound = isinstance(value, MethodType) and value.__self__ is self.__module
+        return MethodType(value.__func__, self) if bound else value
+
+    def __iter__(self) -> Iterator["Traced"]:
+        return (getattr(self, name) for name in self.__module._modules)
+
+    def __getitem__(self, key: Any) -> Any:
+        return getattr(self, key) if isinstance(key, str) else list(self)[key]
+
+    def __len__(self) -> int:
+        return len(self.__module)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def _attend(
+    builder: GraphBuilder, layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: None = None, score_bias: Any = None
+) -> Tensor:
+    settings = {"layer": layer, "config": layer.config}
+    if builder.node(k).rows == builder.node(q).rows:
+        return builder.like(q, "attend", q=q, k=k, v=v, bias=score_bias, **settings)
+    builder.append("store", SOURCE, k=k, v=v, **settings)
+    return builder.like(q, "attend", q=q, bias=score_bias, **settings)
+
+
+LEAVES: dict[Any, Callable[..., Tensor]] = {
+    DotProductAttention.forward: _attend,
+    RotaryPositions.forward: lambda builder, rotary, x: builder.like(x, "rotate", x=x, rotary=rotary),
+}
+
+
+def _check_by_token(path: str, in_sequence: Tensor, alone: Tensor) -> None:
+    if alone.shape != in_sequence.shape or (alone - in_sequence).abs().max() > 0.02 * in_sequence.abs().max():
+        raise InputError(
+            f"What {path} gives for a token is random or depends on the other tokens, but a decoder gets its tokens "
+            "a few at a time; call network.eval() if it has dropout, or else call the network itself"
+        )
+
+
+def _pre_hooks(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if key in module._forward_pre_hooks_with_kwargs:
+            args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+        elif (result := hook(module, args)) is not None:
+            args = result if isinstance(result, tuple) else (result,)
+    return args
+
+
+def _forward_hooks(module: nn.Module, output: Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
+    for key, hook in list(module._forward_hooks.items()):
+        result = hook(module, args, *[kwargs] * (key in module._forward_hooks_with_kwargs), output)
+        output = output if result is None else result
+    return output

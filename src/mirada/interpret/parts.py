@@ -1,0 +1,176 @@
+"""What a network is made of, read from its modules: its blocks, and how it tells positions apart."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from mirada import nn
+from mirada.errors import InputError
+from mirada.nn.detection import grid_encoding
+from mirada.tasks.loaded import LoadedModel
+from mirada.views.diagram_view import Column, Diagram, Part
+from mirada.views.positions_view import Positions, Table, checked_count, formula_table, rotary_table
+
+USUAL_POSITIONS, DETECTOR_GRID = 128, (16, 16)
+SCORES = {"additive": "vᵀ tanh(W sᵢ₋₁ + U hⱼ)", "dot": "sᵢᵀ hⱼ", "general": "sᵢᵀ W hⱼ", "concat": "vᵀ tanh(W [sᵢ; hⱼ])"}
+
+
+def stacks(model: LoadedModel) -> dict[str, Any]:
+    return {side: getattr(model.network, side) for side in ("encoder", "decoder") if hasattr(model.network, side)}
+
+
+def positions(model: LoadedModel, n: Any, dimensions: Any) -> Positions:
+    """The model's own tables, and then the formulas that it doesn't use, to compare with."""
+    if model.recurrent:
+        raise InputError(f"{model.name} is recurrent: it reads tokens in order, so it has no position vectors")
+    n = min(USUAL_POSITIONS, model.context) if n is None else checked_count(n, model.context)
+    own = stacks(model)
+    with model.weights.in_use(), torch.no_grad():
+        tables = [_table(model, stack, n, side if len(own) > 1 else "model") for side, stack in own.items()]
+    found = [table for table in tables if table]
+    unused = [kind for kind in ("sinusoidal", "rotary") if all(table.kind != kind for table in found)]
+    return Positions(found + [formula_table(kind, 60, 64) for kind in unused], dimensions, model.name)
+
+
+def _table(model: LoadedModel, stack: Any, n: int, owner: str) -> Table | None:
+    added, rotary = getattr(stack.embedding, "positions", None), stack.blocks[0].attention.rotary
+    if isinstance(stack.embedding, nn.PatchEmbedding):
+        return Table("learned", _array(stack.embedding.positions[0, 1:]), owner, grid=(stack.embedding.grid,) * 2)
+    if isinstance(added, nn.SinusoidalPositions):
+        return Table("sinusoidal", _array(added.table[:n]), owner)
+    if added is not None:
+        unused = added.offset if isinstance(added, nn.LearnedPositions) else stack.embedding.padding + 1
+        return Table("learned", _array(added.weight[unused : unused + n]), owner)
+    if rotary:
+        return Table("rotary", rotary_table(rotary, n), owner)
+    if stack.score_bias:
+        keys, causal = torch.arange(n), stack.blocks[0].attention.config.causal
+        query = n - 1 if causal else n // 2
+        bias = stack.score_bias()
+        values = _array(bias.between(keys[query : query + 1], keys)[:, 0].T)
+        return Table("bias", values if bias.relative else values - values[query], owner, first=-query)
+    if isinstance(model.network, nn.Detector) and stack is model.network.encoder:
+        width = len(model.network.projection.weight)
+        return Table("sinusoidal", _array(grid_encoding(*DETECTOR_GRID, width)), owner, grid=DETECTOR_GRID)
+    return None
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().to("cpu", torch.float32, copy=True).numpy()
+
+
+def diagram(model: LoadedModel) -> Diagram:
+    """A shared matrix is counted where it first appears, so the parts add up to the total."""
+    seen: set[torch.Tensor] = set()
+
+    def part(name: str, detail: str, *owners: Any, **links: Any) -> Part:
+        listed = [
+            each.parameters() if isinstance(each, torch.nn.Module) else [each] for each in owners if each is not None
+        ]
+        new = {parameter for some in listed for parameter in some} - seen
+        seen.update(new)
+        return Part(name, detail, sum(parameter.numel() for parameter in new), **links)
+
+    columns = _recurrent_columns(model.network, part) if model.recurrent else []
+    for side, stack in () if columns else stacks(model).items():
+        before, block = list(_input_parts(model.network, stack, part)), list(_block_parts(stack.blocks[0], part))
+        after = [part(_norm_name(stack.norm), "", stack.norm)] if stack.norm else []
+        columns.append(Column(side, before, block, len(stack.blocks), after))
+    heads = {"next": nn.Head(model.network.head)} if hasattr(model.network, "head") else model.heads
+    for name, head in heads.items():
+        matrices = [layer.weight for layer in head if isinstance(layer, nn.Linear)]
+        sizes = " → ".join(f"{size:,}" for size in [matrices[0].shape[1], *map(len, matrices)])
+        columns[-1].after.append(part(name, sizes + (" · W = Eᵀ" if matrices[-1] in seen else ""), head))
+    for column in columns:
+        if not column.after:
+            column.after.append(Part("states"))
+    return Diagram(model.name, sum(parameter.numel() for parameter in model.network.parameters()), columns)
+
+
+def _recurrent_columns(network: Any, part: Any) -> list[Column]:
+    encoder, decoder, width = network.encoder, network.decoder, network.width
+    cells = f"{network.layers} × {network.cell.upper()}"
+    tables = [part("embedding", "E: " + _shape(side.embedding.tokens), side.embedding) for side in (encoder, decoder)]
+    reads = part("cells", f"{cells}, → and ← · {width:,} → 2 × {width // 2:,}", encoder)
+    writes = part("cells", f"{cells} · {decoder.cell.input_size:,} → {width:,}", decoder.cell, decoder.bridge)
+    sees = part("cross", SCORES[network.attention], decoder.attention) if decoder.attention else part("context", "c")
+    output = part("feed_forward", _shape(decoder.output, " → ") + " · tanh", decoder.output)
+    block = [sees, writes, output] if decoder.reads_context else [writes, sees, output]
+    return [Column("encoder", tables[:1], [reads], 1, []), Column("decoder", tables[1:], block, 1, [])]
+
+
+def _input_parts(network: Any, stack: Any, part: Any) -> Iterator[Part]:
+    embedding = stack.embedding
+    if isinstance(network, nn.Detector):
+        if stack is network.encoder:
+            yield part(
+                "convolutions", f"ResNet → {_shape(network.projection, ' → ')}", network.backbone, network.projection
+            )
+        else:
+            yield part("queries", "{} × {}".format(*network.queries.shape), network.queries)
+    elif isinstance(embedding, nn.PatchEmbedding):
+        sizes = f"{embedding.patch} × {embedding.patch} × {embedding.channels} → {len(embedding.projection.weight):,}"
+        yield part("patches", sizes, embedding.projection, embedding.first)
+        yield part("positions", "{:,} × {:,}".format(*embedding.positions.shape[1:]), embedding.positions)
+    else:
+        yield part("embedding", "E: " + _shape(embedding.tokens), embedding.tokens)
+        if embedding.types:
+            yield part("types", _shape(embedding.types), embedding.types)
+        if isinstance(embedding.positions, nn.SinusoidalPositions):
+            yield part("positions", "sin, cos")
+        elif embedding.positions:
+            yield part("positions", _shape(embedding.positions), embedding.positions)
+        if embedding.norm:
+            yield part(_norm_name(embedding.norm), "", embedding.norm)
+    if stack.score_bias:
+        yield part(
+            "bias", _shape(stack.score_bias) if hasattr(stack.score_bias, "weight") else "ALiBi", stack.score_bias
+        )
+
+
+def _block_parts(block: Any, part: Any) -> Iterator[Part]:
+    def attention(layer: Any, *more: Any) -> Part:
+        config = layer.config
+        notes = [
+            f"h = {config.heads}",
+            f"dₖ = {config.head_size}",
+            *[f"{config.kv_heads} KV"] * (config.kv_heads < config.heads),
+        ]
+        notes += ["RoPE"] * bool(layer.rotary) + ["φ(q)·φ(k)"] * config.linear
+        pattern = {"±": config.mask.window, "global ": config.mask.global_tokens, "stride ": config.mask.stride}
+        notes += [f"{name}{value}" for name, value in pattern.items() if value]
+        return part(
+            "cross" if layer is block.cross_attention else "masked" if config.mask.causal else "self",
+            " · ".join(notes),
+            layer,
+            *more,
+        )
+
+    layer, parallel, sizes = block.feed_forward, isinstance(block, nn.ParallelBlock), type(block.feed_forward).__name__
+    if isinstance(layer, nn.FeedForward):
+        (hidden, width), twice = layer.up.weight.shape, "2 × " * isinstance(layer, nn.GatedFeedForward)
+        activation = type(layer.activation).__name__.lower() + "_tanh" * ("tanh" in layer.activation.extra_repr())
+        sizes = f"{width:,} → {twice}{hidden:,} → {width:,} · {activation}"
+    feed_forward = part("feed_forward", sizes, layer, getattr(block, "feed_forward_scale", None), beside=parallel)
+    sublayers = [(block.attention_norm, attention(block.attention, getattr(block, "attention_scale", None)))]
+    if block.cross_attention:
+        sublayers.append((block.cross_attention_norm, attention(block.cross_attention)))
+    if parallel:
+        norm = part(_norm_name(block.attention_norm), "", block.attention_norm, block.feed_forward_norm)
+        yield from (norm, sublayers[0][1], feed_forward, Part("add", skips=3))
+        return
+    norm_first = not isinstance(block, nn.PostNormBlock)
+    for module, sublayer in [*sublayers, (block.feed_forward_norm, feed_forward)]:
+        norm = part(_norm_name(module), "", module)
+        yield from ((norm, sublayer, Part("add", skips=2)) if norm_first else (sublayer, Part("add", skips=1), norm))
+
+
+def _norm_name(norm: Any) -> str:
+    return "rms_norm" if isinstance(norm, nn.RMSNorm) else "layer_norm"
+
+
+def _shape(module: Any, between: str = " × ") -> str:
+    sizes = module.weight.shape[::-1] if isinstance(module, nn.Linear) else module.weight.shape
+    return between.join(f"{size:,}" for size in sizes)

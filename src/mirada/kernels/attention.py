@@ -1,0 +1,254 @@
+"""Tiled attention with an online softmax, the FlashAttention algorithm: no n × n matrix exists.
+
+A task takes one span of a sequence's queries and one key-value head. Each query of each head in that group is a
+"line". The keys come in tiles of 64 that start at fixed positions, so a query's result does not depend on its span.
+A tile that the mask hides from a span is never read. Scores are scaled to base 2, whose powers are cheaper.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+
+from mirada.efficient_attention.config import AttentionConfig, ScoreBias
+from mirada.kernels import masking
+from mirada.kernels.formats.floats import multiply_floats, multiply_full
+from mirada.kernels.functions import LOG2_E, exp2
+from mirada.kernels.jit import inlined, subroutine
+from mirada.kernels.kernel import Kernel
+from mirada.kernels.masking import ALL, all_in_window, bit_length, mask_arguments, seen
+from mirada.kernels.memory import Pointer, address_of, fields, floats, integers, record_at, touch
+from mirada.kernels.rowwise import copy
+from mirada.kernels.spans import SPAN, SPAN_BYTES
+from mirada.kernels.target import LANES, PANEL, TILE_ROWS
+from mirada.kernels.vectors import any_greater, if_bit, largest, load, maximum, splat, store, total, transpose
+
+# Key j of a head starts at keys + head × head_stride + slots[j] × slot_stride, in floats; values likewise.
+ATTENTION = fields(
+    f"q keys values y spans slots head_stride slot_stride heads group size {masking.FIELDS}"
+    " bias bias_columns bias_origin bias_relative",
+    floats="scale",
+)
+SPAN_LINES = 192  # enough to repay gathering a tile
+LONG_SPAN_LINES, PLENTY_OF_SPANS = 384, 128  # a little quicker, where that leaves plenty of tasks to share
+BAND = 4 * TILE_ROWS  # lines whose scores are computed together, while the keys are in the first-level cache
+MARGIN = 8.0  # a score may pass the running maximum by this much; moving that costs more than a weight of 256
+LOWEST = np.float32(-1e30)  # the running maximum before any key; finite, so that differences are never NaN
+
+
+def queries_per_span(config: AttentionConfig, rows: int = 0) -> int:
+    lines = LONG_SPAN_LINES if rows * config.heads >= PLENTY_OF_SPANS * LONG_SPAN_LINES else SPAN_LINES
+    return max(1, lines * config.kv_heads // config.heads)
+
+
+def arguments(config: AttentionConfig) -> dict[str, Any]:
+    shape = {"heads": config.heads, "group": config.heads // config.kv_heads, "size": config.head_size}
+    return {
+        "block": 1,
+        "parts": config.kv_heads,
+        "scale": config.scale * LOG2_E,
+        **shape,
+        **mask_arguments(config.mask),
+    }
+
+
+def bias_arguments(bias: ScoreBias | None) -> dict[str, Any]:
+    if bias is None:
+        return {"bias": None, "bias_columns": 0, "bias_origin": 0, "bias_relative": 0}
+    table = F.pad(bias.table.detach().float() * LOG2_E, (PANEL, PANEL), mode="replicate").contiguous()
+    origin = bias.origin + PANEL
+    return {"bias": table, "bias_columns": table.shape[1], "bias_origin": origin, "bias_relative": bias.relative}
+
+
+def scratch_bytes(config: AttentionConfig) -> int:
+    lines, padded = max(LONG_SPAN_LINES, config.heads), LANES * math.ceil(config.head_size / LANES)
+    return 4 * (PANEL * (2 + BAND + 3 * padded) + 2 * padded + lines * (2 * padded + 2 * LANES + 4))
+
+
+def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) -> None:
+    op = record_at(address, ATTENTION)
+    span = record_at(op.spans + span_number * SPAN_BYTES, SPAN)
+    size, group, heads, scale = op.size, op.group, op.heads, splat(op.scale)
+    padded, lines, q, y = (size + LANES - 1) & -LANES, span.queries * group, floats(op.q), floats(op.y)
+
+    offsets = integers(scratch)  # [key]
+    scores = floats(scratch) + 2 * PANEL  # [line of the band, key]
+    keys = scores + BAND * PANEL  # [dimension, key]
+    key_rows = integers(address_of(keys + padded * PANEL))  # [dimension]
+    spare = keys + padded * (PANEL + 2)  # [key, key or value, dimension]
+    queries = spare + 2 * PANEL * padded  # [line, dimension]
+    mixed = queries + lines * padded  # [line, dimension]: the weighted sum of values so far
+    running = mixed + lines * padded  # [line, 2, lane]: the highest score so far, and the sum of weights
+    positions = integers(address_of(running + 2 * lines * LANES))  # [line]
+    head_of = positions + lines  # [line]
+
+    for d in range(size):
+        key_rows[d] = d * PANEL
+    line = 0
+    for query in range(span.queries):
+        for head in range(kv_head * group, (kv_head + 1) * group):
+            positions[line], head_of[line] = span.position + query, head
+            source = q + ((span.row + query) * heads + head) * size
+            for d in range(0, size, LANES):
+                store(queries + (line * padded + d), load(source + d, size - d) * scale, LANES)
+                store(mixed + (line * padded + d), splat(0.0), LANES)
+            store(running + 2 * line * LANES, splat(LOWEST), LANES)
+            store(running + (2 * line + 1) * LANES, splat(0.0), LANES)
+            line += 1
+
+    first, last = span.position, span.position + span.queries - 1
+    start, end = 0, min(span.keys, last + 1) if op.causal else span.keys
+    while start < end:
+        gathered = bit_length(seen(op, first, last, start, end - start))
+        if gathered:
+            slots = integers(op.slots) + (span.first_slot + start)
+            values = floats(_gather(address, kv_head, slots, gathered, offsets, keys, spare))
+            unmasked = gathered == PANEL and all_in_window(op, first, last, start)
+            done = lines - lines % TILE_ROWS if unmasked and not op.bias and padded % PANEL == 0 else 0
+            if done:
+                _unmasked((keys, key_rows, values, offsets), (queries, scores, mixed, running), done, size, padded)
+            for line in range(done, lines, TILE_ROWS):
+                rows, count = min(TILE_ROWS, lines - line), PANEL
+                if not unmasked:
+                    count = bit_length(seen(op, positions[line], positions[line + rows - 1], start, gathered))
+                    if not count:
+                        continue
+                _multiply(queries + line * padded, padded, keys, key_rows, scores, PANEL, rows, size, count, 0)
+                for at in range(line, line + rows):
+                    row, so_far = scores + (at - line) * PANEL, running + 2 * at * LANES
+                    if op.bias:
+                        _add_bias(address, row, start, positions[at], head_of[at])
+                    bits = ALL if unmasked else seen(op, positions[at], positions[at], start, count)
+                    if bits == ALL:
+                        _soften(row, PANEL, so_far, mixed + at * padded, padded)
+                    else:
+                        _hide(row, count, bits)
+                        _soften(row, count, so_far, mixed + at * padded, padded)
+                _multiply(scores, PANEL, values, offsets, mixed + line * padded, padded, rows, count, padded, 1)
+        start += PANEL
+        if not op.period and min(first, start) >= op.global_tokens:  # only the window is left
+            start, end = max(start, (first - op.reach) & -PANEL), min(end, last + op.reach + 1)
+
+    for line in range(lines):
+        target = y + ((span.row + positions[line] - span.position) * heads + head_of[line]) * size
+        share = splat(np.float32(1) / total(load(running + (2 * line + 1) * LANES, LANES)))
+        for d in range(0, size, LANES):
+            store(target + d, load(mixed + (line * padded + d), LANES) * share, size - d)
+
+
+@subroutine
+def _unmasked(tile: tuple[Pointer, ...], by_line: tuple[Pointer, ...], lines: int, size: int, padded: int) -> None:
+    """The same sums as for any tile, in the one shape that takes nearly all the time of a long text."""
+    (keys, key_rows, values, offsets), (queries, scores, mixed, running) = tile, by_line
+    for first in range(0, lines, BAND):
+        last = min(lines, first + BAND)
+        for line in range(first, last, TILE_ROWS):
+            a, c = address_of(queries + line * padded), address_of(scores + (line - first) * PANEL)
+            multiply_full((a, 4 * padded, address_of(keys), c, 4 * PANEL, size, 0, address_of(key_rows)))
+        for line in range(first, last):
+            _soften(scores + (line - first) * PANEL, PANEL, running + 2 * line * LANES, mixed + line * padded, padded)
+        for d in range(0, padded, PANEL):
+            for line in range(first, last, TILE_ROWS):
+                a, c = address_of(scores + (line - first) * PANEL), address_of(mixed + (line * padded + d))
+                multiply_full((a, 4 * PANEL, address_of(values + d), c, 4 * padded, PANEL, 1, address_of(offsets)))
+
+
+@subroutine
+def _gather(
+    address: int, head: int, slots: Pointer, count: int, offsets: Pointer, keys: Pointer, spare: Pointer
+) -> int:
+    """Transpose a tile's keys. Its values lie at `offsets` from the returned address."""
+    op = record_at(address, ATTENTION)
+    size, slot_stride = op.size, op.slot_stride
+    padded, whole = (size + LANES - 1) & -LANES, (count + LANES - 1) & -LANES
+    from_keys, from_values = floats(op.keys) + head * op.head_stride, floats(op.values) + head * op.head_stride
+    for key in range(whole):
+        offsets[key] = slots[min(key, count - 1)] * slot_stride
+    quarter = (count + 3) // 4
+    for key in range(quarter):  # memory arrives fastest if it is first read in order, from four places at once
+        places = offsets[key], offsets[key + quarter], offsets[key + 2 * quarter], offsets[key + 3 * quarter]
+        _touch_four(from_keys, places, size)
+        _touch_four(from_values, places, size)
+    if size != padded:  # whole vectors would reach past the head, so they are read from a copy
+        for key in range(whole):
+            copy(from_keys + offsets[key], size, spare + 2 * key * padded, padded)
+            copy(from_values + offsets[key], size, spare + (2 * key + 1) * padded, padded)
+            offsets[key] = 2 * key * padded
+        from_keys, from_values = spare, spare + padded
+    for block in range(0, whole, 8):
+        for d in range(0, padded, 4):
+            transpose(from_keys + d, offsets + block, keys + (d * PANEL + block), PANEL)
+    return address_of(from_values)
+
+
+@inlined
+def _touch_four(start: Pointer, places: tuple[int, int, int, int], size: int) -> None:
+    a, b, c, d = places
+    for i in range(0, size, LANES):
+        touch(start + (a + i))
+        touch(start + (b + i))
+        touch(start + (c + i))
+        touch(start + (d + i))
+
+
+@subroutine
+def _multiply(
+    a: Pointer,
+    a_stride: int,
+    b: Pointer,
+    b_rows: Pointer,
+    c: Pointer,
+    c_stride: int,
+    rows: int,
+    depth: int,
+    columns: int,
+    resume: int,
+) -> None:
+    for start in range(0, columns, PANEL):
+        vectors = (min(PANEL, columns - start) + LANES - 1) // LANES
+        at_a, at_b, at_c = address_of(a), address_of(b + start), address_of(c + start)
+        operands = at_a, 4 * a_stride, at_b, at_c, 4 * c_stride, depth, resume, address_of(b_rows)
+        multiply_floats(rows, vectors, operands)
+
+
+@inlined
+def _add_bias(address: int, scores: Pointer, start: int, position: int, head: int) -> None:
+    """The table has a tile's width of its end values at each end, so only the start needs clamping."""
+    op = record_at(address, ATTENTION)
+    column = min(max(op.bias_origin + start - op.bias_relative * position, 0), op.bias_columns - PANEL)
+    bias = floats(op.bias) + (head * op.bias_columns + column)
+    for key in range(0, PANEL, LANES):
+        store(scores + key, load(scores + key, LANES) + load(bias + key, LANES), LANES)
+
+
+@inlined
+def _hide(scores: Pointer, count: int, bits: int) -> None:
+    for key in range(0, count, LANES):
+        store(scores + key, if_bit(bits >> key, load(scores + key, LANES), splat(-np.inf)), LANES)
+
+
+@inlined
+def _soften(scores: Pointer, count: int, running: Pointer, mixed: Pointer, size: int) -> None:
+    """Turn one line's scores into weights relative to the running maximum."""
+    highest, weight_sum = load(scores, LANES), load(running + LANES, LANES)
+    for key in range(LANES, count, LANES):
+        highest = maximum(highest, load(scores + key, LANES))
+    peak = load(running, LANES)
+    if any_greater(highest, peak + MARGIN):
+        top = largest(highest)
+        if running[0] > LOWEST:  # what earlier tiles added must shrink
+            factor = exp2(peak - top)
+            weight_sum = weight_sum * factor
+            for d in range(0, size, LANES):
+                store(mixed + d, load(mixed + d, LANES) * factor, LANES)
+        peak = splat(top)
+        store(running, peak, LANES)
+    for key in range(0, count, LANES):
+        weights = exp2(load(scores + key, LANES) - peak)
+        store(scores + key, weights, LANES)
+        weight_sum = weight_sum + weights
+    store(running + LANES, weight_sum, LANES)
+
+
+ATTEND = Kernel(_attend, ATTENTION)

@@ -1,0 +1,72 @@
+"""exp and the activations, on vectors, to float32's accuracy."""
+
+import math
+
+from mirada.kernels.jit import inlined
+from mirada.kernels.vectors import Vector, if_less, low_bits_as_exponent, maximum, multiply_add
+
+IDENTITY, RELU, GELU, GELU_TANH, SILU, TANH = range(6)
+ACTIVATIONS = {None: IDENTITY, "relu": RELU, "gelu": GELU, "gelu_tanh": GELU_TANH, "silu": SILU, "tanh": TANH}
+
+ROUNDER = 1.5 * 2**23 + 127  # adding it rounds, and leaves the whole number plus the exponent's bias in the low bits
+LN2_HIGH = 0.693359375  # has few enough bits to multiply exactly
+LN2_LOW = math.log(2) - LN2_HIGH
+# Of r to r⁵, fitted so that their sum with 1 is 2ʳ to within a share of 1e-7, for r from -1/2 to 1/2.
+C1, C2, C3, C4, C5 = 0.693146978, 0.24022242, 0.0555073377, 0.00967151753, 0.00132647352
+LOG2_E, SQRT_HALF, SQRT_8_OVER_PI = 1 / math.log(2), math.sqrt(0.5), math.sqrt(8 / math.pi)
+
+
+@inlined
+def exp(x: Vector) -> Vector:
+    """For x ≤ 0. Exactly 1 at 0, and exactly 0 below -80, where products would turn into slow subnormal numbers."""
+    rounded = multiply_add(x, LOG2_E, ROUNDER)
+    n = rounded - ROUNDER
+    r = multiply_add(n, -LN2_LOW, multiply_add(n, -LN2_HIGH, x))  # x = n ln 2 + r
+    square, power = r * r, low_bits_as_exponent(rounded)
+    series = multiply_add(r, 1 / 5040, 1 / 720)  # two terms at a time, so that fewer steps wait for one another
+    series = multiply_add(series, square, multiply_add(r, 1 / 120, 1 / 24))
+    series = multiply_add(series, square, multiply_add(r, 1 / 6, 1 / 2))
+    return if_less(x, -80.0, 0.0, multiply_add(multiply_add(series, square, r), power, power))
+
+
+@inlined
+def exp2(x: Vector) -> Vector:
+    """2ˣ for x < 127, in fewer steps than `exp`, and like it exactly 1 at 0 and exactly 0 for a very low x."""
+    rounded = x + ROUNDER
+    r = x - (rounded - ROUNDER)
+    series = multiply_add(multiply_add(r, C5, C4), r, C3)
+    series = multiply_add(multiply_add(multiply_add(series, r, C2), r, C1), r, 1.0)
+    return if_less(x, -115.0, 0.0, series * low_bits_as_exponent(rounded))
+
+
+@inlined
+def sigmoid(x: Vector) -> Vector:
+    small = exp(if_less(x, 0.0, x, 0.0 - x))
+    return if_less(x, 0.0, small, 1.0) / (1.0 + small)
+
+
+@inlined
+def normal_cdf(x: Vector) -> Vector:
+    """Through erfc, by formula 7.1.26 of Abramowitz and Stegun, whose error is under 1.5e-7."""
+    z = maximum(0.0 - x, x) * SQRT_HALF
+    t = 1.0 / multiply_add(z, 0.3275911, 1.0)
+    series = multiply_add(t, 1.061405429, -1.453152027)
+    for coefficient in (1.421413741, -0.284496736, 0.254829592):
+        series = multiply_add(series, t, coefficient)
+    tail = series * t * 0.5 * exp(x * x * -0.5)
+    return if_less(x, 0.0, tail, 1.0 - tail)
+
+
+@inlined
+def activate(x: Vector, kind: int) -> Vector:
+    if kind == IDENTITY:
+        return x
+    if kind == RELU:
+        return maximum(0.0, x)
+    if kind == GELU:
+        return x * normal_cdf(x)
+    if kind == GELU_TANH:  # (1 + tanh u) / 2 = sigmoid(2u)
+        return x * sigmoid(x * multiply_add(x * x, 0.044715 * SQRT_8_OVER_PI, SQRT_8_OVER_PI))
+    if kind == SILU:
+        return x * sigmoid(x)
+    return multiply_add(sigmoid(x + x), 2.0, -1.0)

@@ -1,0 +1,123 @@
+"""Trains the network on sequences laid end to end, so that no work goes into padding.
+
+The few layers that must know where each sequence starts get another `forward`, from outside. Only attention pads.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mirada.efficient_attention import efficient_attention
+from mirada.nn import DotProductAttention, RotaryPositions, Stack, TokenEmbedding
+from mirada.nn.positions import rotate
+
+
+class Sequences:
+    """Moves rows [row, ...] to a rectangle [sequence, token, ...] and back."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        mask = np.arange(max(lengths)) < np.array(lengths)[:, None]
+        self.shape = mask.shape
+        self.attention_mask = None if mask.all() else torch.as_tensor(mask, device=device)
+        self.positions = torch.as_tensor(mask.nonzero()[1], device=device)
+        self._places = torch.as_tensor(np.flatnonzero(mask), device=device)
+
+    def padded(self, x: Tensor, filler: float = 0.0) -> Tensor:
+        if self.attention_mask is not None:
+            x = x.new_full((self.attention_mask.numel(), *x.shape[1:]), filler).index_copy_(0, self._places, x)
+        return x.unflatten(0, self.shape)
+
+    def unpadded(self, x: Tensor) -> Tensor:
+        return x.flatten(0, 1) if self.attention_mask is None else x.flatten(0, 1).index_select(0, self._places)
+
+
+@dataclass
+class Layout:
+    """Of the rows in one pass through a stack."""
+
+    sequences: Sequences
+    memory: Sequences | None = None  # for cross-attention
+    output_rows: Tensor | None = None
+    tables: dict[Hashable, tuple[Tensor, Tensor]] = field(default_factory=dict)  # rotary ones, shared by all layers
+
+
+_layout: ContextVar[Layout | None] = ContextVar("layout", default=None)
+
+
+@contextmanager
+def laid_out(layout: Layout) -> Iterator[None]:
+    token = _layout.set(layout)
+    try:
+        yield
+    finally:
+        _layout.reset(token)
+
+
+def remove_padding(network: nn.Module) -> None:
+    """From now on, inside `laid_out`, the network takes tensors [row, ...]. Elsewhere it works as before."""
+    for path, module in network.named_modules():
+        if isinstance(module, DotProductAttention):
+            _override(module, partial(_attend, ".cross_attention" in path))
+        elif isinstance(module, RotaryPositions):
+            _override(module, _rotate)
+        elif isinstance(module, nn.Dropout):
+            _override(module, _dropout)
+        elif isinstance(module, nn.LayerNorm | nn.RMSNorm):  # in 32 bits, even after a product in 16
+            _override(module, lambda layout, norm, x: type(norm).forward(norm, x.float()))
+        elif type(module) is TokenEmbedding and module.positions:
+            _override(module.positions, lambda layout, table, _: type(table).forward(table, layout.sequences.positions))
+        elif isinstance(module, Stack):
+            _override(module.blocks[-1].feed_forward, _only_output_rows)
+
+
+def _override(module: nn.Module, forward: Callable[..., Tensor]) -> None:
+    usual = module.forward
+
+    def chosen(*args: Any, **kwargs: Any) -> Tensor:
+        layout = _layout.get()
+        return forward(layout, module, *args, **kwargs) if layout else usual(*args, **kwargs)
+
+    module.forward = chosen
+
+
+def _attend(
+    cross: bool, layout: Layout, layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, score_bias: Any
+) -> Tensor:
+    """Tensors are [head, row, size]."""
+    queries, keys = layout.sequences, layout.memory if cross and layout.memory else layout.sequences
+    q, k, v = (side.padded(x.transpose(0, 1)).transpose(1, 2) for side, x in ((queries, q), (keys, k), (keys, v)))
+    attention_mask = None if layer.config.causal else keys.attention_mask  # no causal query sees the padding at the end
+    heads = efficient_attention(layer.config, q, k, v, attention_mask, score_bias, layer.dropout * layer.training)
+    return queries.unpadded(heads.transpose(1, 2)).transpose(0, 1)
+
+
+def _rotate(layout: Layout, rotary: RotaryPositions, x: Tensor) -> Tensor:
+    """With a table for each head, since a few long passes beat many short ones."""
+    if (key := (rotary, len(x), x.dtype)) not in layout.tables:
+        cos, sin = (table[:, None].repeat(1, len(x), 1) for table in rotary.tables(layout.sequences.positions, x.dtype))
+        layout.tables[key] = cos, sin
+    return rotate(x.transpose(0, 1), *layout.tables[key]).transpose(0, 1)
+
+
+def _dropout(layout: Layout, layer: nn.Dropout, x: Tensor) -> Tensor:
+    """On a CPU, PyTorch draws a number for each element; cutting each of NumPy's in four is far quicker."""
+    if not (layer.training and layer.p and x.is_cpu):
+        return nn.Dropout.forward(layer, x)
+    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(x.numel() // 4 + 1).view(np.uint16)
+    kept = np.multiply(bits[: x.numel()] >= int(layer.p * 2**16), np.float32(1 / (1 - layer.p)))
+    return x * torch.from_numpy(kept).view(x.shape).to(x.dtype)
+
+
+def _only_output_rows(layout: Layout, feed_forward: nn.Module, x: Tensor) -> Tensor:
+    """No attention follows the last feed-forward layer, so it gives zeros for the rows that nothing will read."""
+    if (rows := layout.output_rows) is None:
+        return type(feed_forward).forward(feed_forward, x)
+    y = type(feed_forward).forward(feed_forward, x.index_select(0, rows))
+    return y.new_zeros(x.shape).index_copy(0, rows, y)
