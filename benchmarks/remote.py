@@ -20,7 +20,9 @@ class Unavailable(Exception):
 
 
 class Remote:
-    def __init__(self, contender: Contender, row: Row, threads: int, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, contender: Contender, row: Row, threads: int, settings: dict[str, Any], **environment: str
+    ) -> None:
         """Starts loading. `wait` for that before the first `run`."""
         self.log = CACHE / "logs" / f"{contender.name}.{row.name}.{'.'.join(map(str, settings.values()))}.log"
         self.log.parent.mkdir(parents=True, exist_ok=True)
@@ -33,7 +35,7 @@ class Remote:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=REPOSITORY,
-                env=os.environ | NO_TELEMETRY | limits,
+                env=os.environ | NO_TELEMETRY | limits | environment,
                 process_group=0,  # the kernel hangs up on a stopped group whose parent dies
             )
         self._send(contender.module, row, threads, settings)
