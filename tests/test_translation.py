@@ -141,6 +141,11 @@ def test_a_model_that_copies_gives_back_the_text(small, text):
         ("Never give it to\r\nPeter or Dr.\r\nQuarrington.", "en", None),
         ("The committee met on Thursday and asked\nAda Lovelace to write the report.", "en", None),
         ("Safety advice for all our patients\nDo rest.", "en", ["Safety advice for all our patients", "Do rest."]),
+        ("DO NOT\nTAKE WITH ALCOHOL", "en", None),
+        ("KEEP AWAY FROM\nCHILDREN.", "en", None),
+        ("you must never\ngive this to children", "en", None),
+        ("Sometimes\nNever\nI do not\nI do", "en", ["Sometimes", "Never", "I do not", "I do"]),
+        ("VITAMIN A\nTAKE ONE.", "en", ["VITAMIN A", "TAKE ONE."]),
         ("Shopping list\nmilk\neggs", "en", ["Shopping list", "milk", "eggs"]),
         ("Bring\n- a hat\n- a coat.", "en", ["Bring", "-", "a hat", "-", "a coat."]),
         ("It works\n\nand it is cheap.", "en", ["It works", "and it is cheap."]),
@@ -164,6 +169,25 @@ def test_a_wrapped_sentence_is_read_as_one_and_keeps_its_lines(small, prompts):
     assert small("t5").translate(WARNING).text == WARNING.upper()
     assert small("t5").translate("> Do not give\n> it to children.").text == "> DO NOT GIVE\n> IT TO CHILDREN."
     assert prompts == [WARNING.replace("\n", " "), "Do not give it to children."]
+
+
+def test_the_error_of_a_list_says_which_text_failed(small, monkeypatch):
+    replying(monkeypatch, lambda prompt: "" if "two" in prompt else prompt)
+    with pytest.raises(InputError, match=r"^Input 2 of 3: .* wrote nothing"):
+        small("t5").translate(["It is one.", "It is two.", "It is three."])
+
+
+def test_a_translation_that_a_hidden_limit_cut_fails_its_row(saved, monkeypatch, tmp_path, capsys):
+    def write(model, prompts, options, defaults):
+        return [Generation(text.upper(), [5], "", "length" if "long" in text else "stop", -1.0) for text in prompts]
+
+    monkeypatch.setattr(rewrite, "write", write)
+    (tmp_path / "in.txt").write_text("It is long.\n\nIt is short.\n")
+    command = ["translate", "-m", str(saved("t5")[0]), "--input", str(tmp_path / "in.txt")]
+    assert run(command) == 1
+    shown = capsys.readouterr()
+    assert shown.out == "\n\nIT IS SHORT.\n" and "Line 1: The translation reached" in shown.err
+    assert run([*command, "--max-new-tokens", "3"]) == 0 and "IT IS LONG." in capsys.readouterr().out
 
 
 def test_the_lines_of_a_file_are_read_together_wherever_a_batch_ends(saved, prompts, tmp_path, capsys):

@@ -6,12 +6,14 @@ from typing import Annotated, Any
 from typer import Argument
 
 from mirada.cli.flags import DecodingFlags, InputFlags, ModelFlags, OutputFlags, Truncate, flag
-from mirada.cli.generations import whole_json
+from mirada.cli.generations import whole_json, whole_translation
 from mirada.cli.output import opened
 from mirada.cli.passages import in_passages, line_by_line
 from mirada.cli.rows import Task, note_forgotten_input, open_input, run_task, text_column, writes_json, writes_table
 from mirada.cli.terminal import show
 from mirada.cli.viewing import deliver, label_language, one_text, saves_view
+from mirada.errors import MiradaError
+from mirada.tasks.failures import all_or_raise, attempted, results_or_errors
 
 Text = Annotated[str | None, Argument(help="[default: --input, or standard input]", show_default=False)]
 
@@ -23,13 +25,19 @@ def writing_task(
     load: Callable[[], Any],
     call: Callable[..., Any],
     whole: bool,
+    check: Callable[..., Any] = whole_json,
 ) -> Task:
     """`call(model, texts, **options)` gives a `Generation` for each text."""
     more = options.get("num_return_sequences", 1) - 1
 
     def prepare(_: object) -> Callable[[list[tuple[str, ...]]], Any]:
         model = load()
-        return lambda rows: [whole_json(each, options) for each in call(model, [row[0] for row in rows], **options)]
+
+        def compute(rows: list[tuple[str, ...]]) -> list[Any]:
+            found = results_or_errors(call, model, [row[0] for row in rows], **options)
+            return all_or_raise([x if isinstance(x, MiradaError) else attempted(check, x, options) for x in found])
+
+        return compute
 
     def texts(result: Any) -> list[str]:
         found = [each.text for each in (result, *result.alternatives)]
@@ -106,7 +114,15 @@ def translate(
     def call(loaded: Any, texts: list[str], **options: Any) -> Any:
         return loaded.translate(texts, source, target, **options)
 
-    task = writing_task(inputs, decoding.options(), "translation", lambda: model.load("translate"), call, whole=False)
+    task = writing_task(
+        inputs,
+        decoding.options(),
+        "translation",
+        lambda: model.load("translate"),
+        call,
+        whole=False,
+        check=whole_translation,
+    )
     by_text = task.prepare
     task.in_context, task.prepare = in_passages, lambda table: line_by_line(by_text(table))
     run_task(task, None if text is None else [text], inputs, output)

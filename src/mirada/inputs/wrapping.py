@@ -20,6 +20,7 @@ LEADING_WORDS = re.compile(
     "|le|une|du|des|et|ou|avec|der|die|das|den|dem|eine?|und|oder|mit|von|für"
 )
 OPENING_WORDS = re.compile("it|he|she|we|you|they|this|these|there|do|please|when|what|how|no|es|se|ella?")
+NEGATED = re.compile(r"(?:\s(?:not|never)|cannot|n['’]t)$", re.IGNORECASE)
 
 
 def unwrapped(text: str) -> Iterator[tuple[int, int]]:
@@ -58,11 +59,16 @@ def _wraps(lines: list[str]) -> list[bool]:
             continue
         closed = wraps[number + 1] or bool(HOLDS_AN_END.search(following))
         last_word, next_word = line.split()[-1], following.split()[0]
+        shouted = line.isupper() and following.isupper()
+        if shouted and len(last_word) > 1:  # one letter is as often a name, as in VITAMIN A
+            last_word = last_word.lower()
         unfinished = bool(LEADING_WORDS.fullmatch(last_word) or TITLE.search(last_word)) or line[-1] in ",;，、"
         nearby = lines[max(0, number - 1) : number + 3]
         listed = len(nearby) > 2 and sum(map(_ends, nearby)) == len(nearby) - 1  # as with a sentence on each line
         full = not listed and _is_full(line, following, nearby)
-        if following[0].islower():
+        if NEGATED.search(line[-8:]) and (following[0].islower() or shouted):
+            wraps[number] = True  # cut here, the rest would say the opposite
+        elif following[0].islower():
             wraps[number] = opened[number] + closed + full + unfinished >= 2
         else:
             word = next_word.lower()

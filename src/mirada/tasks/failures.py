@@ -9,14 +9,15 @@ Result = TypeVar("Result")
 
 
 class FailedInputsError(InputError):
-    """`results` has a result for each input, or the error that it met. The message is the first error's."""
+    """`results` has a result for each input, or the error that it met. The message names the first that failed."""
 
     def __init__(self, results: list[Any]) -> None:
         super().__init__(results)
         self.results = results
 
     def __str__(self) -> str:
-        return str(next(each for each in self.results if isinstance(each, MiradaError)))
+        number, error = next(each for each in enumerate(self.results, 1) if isinstance(each[1], MiradaError))
+        return f"Input {number} of {len(self.results)}: {error}" if len(self.results) > 1 else str(error)
 
 
 class UnavailableDefaultError(FailedInputsError, CheckpointError):
