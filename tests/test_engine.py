@@ -22,7 +22,7 @@ LONG = {"max_new_tokens": 40, **LETTERS}
 
 def graph_of(folder, forward, widths=(0,), source=()):
     weights = mirada.load(folder)._loaded.weights
-    tracer = Tracer(GraphBuilder(weights.backend.like, weights.backend.constant), (), cached=True)
+    tracer = Tracer(GraphBuilder(weights.backend.like, weights.backend.constant, cached=True), ())
     return optimised(tracer.trace(weights.network, forward, widths, source), select_rows=True)
 
 

@@ -97,6 +97,7 @@ def test_numbers_stay_in_their_range(whole, hundredths, lower, upper):
         ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, "0.001", "0"),
         ({"type": "number", "minimum": 0, "exclusiveMinimum": True, "maximum": 0.5}, "0.5", "0"),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "1234567890123456789", str(2**63)),
+        ({"type": "number", "minimum": -1.7976931348623157e308, "maximum": 1e20}, "-12.5", "2" + "0" * 20),
         ({"const": "a\x01"}, '"a\\u0001"', '"a"'),
         ({"type": "array", "prefixItems": [{"const": 1}], "additionalItems": False}, "[1]", "[2]"),
         ({"type": "object", "properties": {"a": {"const": 1}}}, '{"a": 1, "b": 2}', '{"a": 1, "\\u0061": 2}'),

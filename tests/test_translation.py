@@ -177,17 +177,17 @@ def test_the_error_of_a_list_says_which_text_failed(small, monkeypatch):
         small("t5").translate(["It is one.", "It is two.", "It is three."])
 
 
-def test_a_translation_that_a_hidden_limit_cut_fails_its_row(saved, monkeypatch, tmp_path, capsys):
+def test_a_translation_that_a_hidden_limit_cut_is_marked(saved, monkeypatch, tmp_path, capsys):
     def write(model, prompts, options, defaults):
         return [Generation(text.upper(), [5], "", "length" if "long" in text else "stop", -1.0) for text in prompts]
 
     monkeypatch.setattr(rewrite, "write", write)
     (tmp_path / "in.txt").write_text("It is long.\n\nIt is short.\n")
     command = ["translate", "-m", str(saved("t5")[0]), "--input", str(tmp_path / "in.txt")]
-    assert run(command) == 1
+    assert run(command) == 0
     shown = capsys.readouterr()
-    assert shown.out == "\n\nIT IS SHORT.\n" and "Line 1: The translation reached" in shown.err
-    assert run([*command, "--max-new-tokens", "3"]) == 0 and "IT IS LONG." in capsys.readouterr().out
+    assert shown.out == "IT IS LONG. […]\n\nIT IS SHORT.\n" and "reached the model's length limit" in shown.err
+    assert run([*command, "--max-new-tokens", "3"]) == 0 and "IT IS LONG.\n" in capsys.readouterr().out
 
 
 def test_the_lines_of_a_file_are_read_together_wherever_a_batch_ends(saved, prompts, tmp_path, capsys):

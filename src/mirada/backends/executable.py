@@ -107,7 +107,7 @@ def _by_sequence(function: Callable[..., list[Tensor]], operands: list[Tensor], 
     """A user's code sees one sequence at a time, so its result can't depend on the others in the batch."""
     if len(batch.lengths) == 1:
         return function(*operands)
-    results = itertools.starmap(function, zip(*(x.split(batch.lengths) for x in operands), strict=True))
+    results = [function(*own) for own in zip(*(x.split(batch.lengths) for x in operands), strict=True)]
     return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
 

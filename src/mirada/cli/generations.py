@@ -1,9 +1,13 @@
 """What the commands that write text check in a result."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from mirada.cli.terminal import complain
 from mirada.errors import InputError
+
+CUT = "[…]"
 
 
 def whole_json(result: Any, options: Mapping[str, Any]) -> Any:
@@ -13,10 +17,10 @@ def whole_json(result: Any, options: Mapping[str, Any]) -> Any:
     return result
 
 
-def whole_translation(result: Any, options: Mapping[str, Any]) -> Any:
-    """One that ran into a limit that the user didn't set has lost its end, or repeats itself."""
-    if result.finish_reason == "length" and not options.keys() & {"max_new_tokens", "max_length", "max_time"}:
-        raise InputError(
-            "The translation reached the model's length limit; set --max-new-tokens, or name another model"
-        )
-    return whole_json(result, options)
+def marked_if_cut(result: Any, options: Mapping[str, Any]) -> Any:
+    """A translation that ran into a limit that the user didn't set must not pass for whole."""
+    whole_json(result, options)
+    if result.finish_reason != "length" or options.keys() & {"max_new_tokens", "max_length", "max_time"}:
+        return result
+    complain(f"A translation reached the model's length limit, and ends in {CUT}; set --max-new-tokens for more")
+    return replace(result, text=f"{result.text} {CUT}")

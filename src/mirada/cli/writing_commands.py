@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument
 
 from mirada.cli.flags import DecodingFlags, InputFlags, ModelFlags, OutputFlags, Truncate, flag
-from mirada.cli.generations import whole_json, whole_translation
+from mirada.cli.generations import whole_json, marked_if_cut
 from mirada.cli.output import opened
 from mirada.cli.passages import in_passages, line_by_line
 from mirada.cli.rows import Task, note_forgotten_input, open_input, run_task, text_column, writes_json, writes_table
@@ -121,7 +121,7 @@ def translate(
         lambda: model.load("translate"),
         call,
         whole=False,
-        check=whole_translation,
+        check=marked_if_cut,
     )
     by_text = task.prepare
     task.in_context, task.prepare = in_passages, lambda table: line_by_line(by_text(table))

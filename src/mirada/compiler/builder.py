@@ -5,10 +5,11 @@ kernel becomes a node, and is not computed. Any other is computed on the zeros, 
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -46,12 +47,32 @@ class Layout:
         return rows.reshape(len(rows), *self.shape[: self.axis], *self.shape[self.axis + 1 :]).movedim(0, self.axis)
 
 
-class GraphBuilder(TorchFunctionMode):
-    """`like` has the device and type of the activations, and `constant` gives a parameter's values in that form."""
+class TokenCount(int):
+    """A stand-in's length, as a user's code sees it. Whatever was computed from it would be wrong for real texts."""
 
-    def __init__(self, like: Tensor, constant: Callable[[Tensor], Tensor]) -> None:
+    def refuse(self, *_: Any) -> NoReturn:
+        raise InputError(
+            "A module that holds attention can't use the number of tokens, except to reshape a tensor; if you have "
+            "patched `forward`, wrap the block in a module instead"
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = refuse
+    __floordiv__ = __pow__ = __float__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = refuse
+    __hash__ = int.__hash__
+
+
+class GraphBuilder(TorchFunctionMode):
+    """`like` has the device and type of the activations, and `constant` gives a parameter's values in that form.
+
+    With `cached`, the graph will get each sequence's tokens a few at a time.
+    """
+
+    def __init__(self, like: Tensor, constant: Callable[[Tensor], Tensor], cached: bool) -> None:
         super().__init__()
         self.nodes: list[Node] = []
+        self.uses = Counter[Any]()  # of each attention layer
+        self.users_module: str | None = None  # its path, while a user's own code is being traced
+        self._cached = cached
         self._device, self._dtype, self._constant = like.device, like.dtype, constant
         self._traced: dict[int, tuple[Node, Layout, Tensor]] = {}  # by id; the tensor is kept so that it stays unique
 
@@ -112,6 +133,23 @@ class GraphBuilder(TorchFunctionMode):
             return type(results)([items[id(x)] for x in results])
         return map_tensors(lambda x: items[id(x)], results)
 
+    def check_by_token(self, path: str, results: Any) -> None:
+        """Try the call that gave `results` on a sequence, and then on its first and its last token alone."""
+        call = self.node(tensors_in(results)[0]).arguments["x"]
+        if not self._cached or call.rows != TOKENS:
+            return
+        examples = {node: layout.to_rows(x) for node, layout, x in self._traced.values() if node in call.inputs}
+        function, rows = call.arguments["function"], [noise_like(examples[node]) for node in call.inputs]
+        in_sequence = function(*(x.clone() for x in rows))
+        for token in (slice(1), slice(-1, None)):
+            for whole, alone in zip(in_sequence, function(*(x[token].clone() for x in rows)), strict=True):
+                if (alone.float() - whole[token].float()).abs().max() > 0.02 * whole[token].float().abs().max():
+                    raise InputError(
+                        f"What {path} gives for a token is random or depends on the other tokens, but a decoder gets "
+                        "its tokens a few at a time; call network.eval() if it has dropout, or else call the network "
+                        "itself"
+                    )
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         """PyTorch's calls do their usual work meanwhile."""
@@ -123,16 +161,27 @@ class GraphBuilder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self.users_module is not None and func not in (Tensor.view, Tensor.reshape):
+            for size in (size for each in args for size in (each if isinstance(each, tuple | list) else [each])):
+                if isinstance(size, TokenCount):
+                    size.refuse()
         if func is torch.arange and len(args) == 1 and type(args[0]) is int and args[0] in ROWS_OF_LENGTH:
             rows = ROWS_OF_LENGTH[args[0]]
             return self.add("positions", rows, Layout((args[0],), 0))
         if func in DESCRIBE_ONLY:
-            return func(*args, **kwargs)
+            return self._described(args[0], func(*args, **kwargs))
         if not any(map(self.node, tensors_in((args, kwargs)))):  # it is the same in every pass, so it is done now
             return func(*map_tensors(self._constant, args), **map_tensors(self._constant, kwargs))
         if func in KERNELS and (result := KERNELS[func](self, *args, **kwargs)) is not None:
             return result
         return self._without_kernel(func, args, kwargs)
+
+    def _described(self, x: Tensor, answer: Any) -> Any:
+        if self.users_module is None or not self.node(x):
+            return answer
+        if isinstance(answer, torch.Size):
+            return torch.Size([self._described(x, size) for size in answer])
+        return TokenCount(answer) if answer == LENGTHS[self.node(x).rows] != self.node(x).width else answer
 
     def _without_kernel(self, func: Any, args: Any, kwargs: Any) -> Any:
         first = args[0] if args and self.node(args[0]) else None
@@ -148,7 +197,13 @@ class GraphBuilder(TorchFunctionMode):
             return result  # a shape, a type or a device
         if first is not None and isinstance(result, Tensor) and _is_view(result, first, self._traced[id(first)][1]):
             return self._stand_in(result, self.node(first), _layout(result))
-        return self.call(func, args, kwargs, result)
+        return self._call_in_forward(func, args, kwargs, result)
+
+    def _call_in_forward(self, func: Any, args: Any, kwargs: Any, result: Any) -> Any:
+        result = self.call(func, args, kwargs, result, foreign=self.users_module is not None)
+        if self.users_module is not None:
+            self.check_by_token(self.users_module, result)
+        return result
 
     def _changed_in_place(self, func: Any, args: Any, kwargs: Any) -> None:
         """From here on, the first argument stands for a changed copy."""
@@ -160,7 +215,7 @@ class GraphBuilder(TorchFunctionMode):
             func(copy := x.clone(), *others, **named)
             return copy
 
-        self._stand_in(first, *self._traced[id(self.call(on_copy, args, kwargs, first))][:2])
+        self._stand_in(first, *self._traced[id(self._call_in_forward(on_copy, args, kwargs, first))][:2])
 
     def _stand_in(self, x: Tensor, node: Node, layout: Layout) -> Tensor:
         self._traced[id(x)] = node, layout, x
@@ -184,8 +239,9 @@ class GraphBuilder(TorchFunctionMode):
         return None
 
     def _cast(self, x: Tensor, *target: Any, **named: Any) -> Tensor | None:
-        """Which floats the activations are is the backend's choice."""
-        return x if x.is_floating_point() and self.node(x) and x[:0].to(*target, **named).is_floating_point() else None
+        """In Mirada's own code, which floats the activations are is the backend's choice."""
+        ours = self.users_module is None and self.node(x)
+        return x if ours and x.is_floating_point() and x[:0].to(*target, **named).is_floating_point() else None
 
     def _activation(self, x: Tensor, name: str) -> Tensor:
         return self.like(x, "elementwise", x=x, activation=name)
@@ -223,6 +279,12 @@ KERNELS: dict[Any, Callable[..., Tensor | None]] = {
     Tensor.add: GraphBuilder._add,
     Tensor.mul: GraphBuilder._multiply,
 }
+
+
+def noise_like(x: Tensor) -> Tensor:
+    if not x.is_floating_point():
+        return x.clone()
+    return torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
 
 
 def _layout(x: Tensor) -> Layout:

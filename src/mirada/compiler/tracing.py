@@ -5,6 +5,7 @@ module of the user's is called as it is in every pass, and so are PyTorch's hook
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mirada.compiler.builder import GraphBuilder
+from mirada.compiler.builder import GraphBuilder, noise_like
 from mirada.compiler.graph import SOURCE, TOKENS, Graph, map_tensors, tensors_in
 from mirada.errors import InputError
 from mirada.nn import DotProductAttention, RotaryPositions, TokenEmbedding
@@ -32,6 +33,10 @@ def is_traced(module: nn.Module) -> bool:
     return (known and not altered) or any(isinstance(each, KNOW_POSITIONS) for each in module.modules())
 
 
+def is_users_code(module: nn.Module) -> bool:
+    return "forward" in vars(module) or not type(module).forward.__module__.startswith(("mirada.", "torch."))
+
+
 def traced_modules(module: nn.Module) -> Iterator[nn.Module]:
     if is_traced(module):
         yield module
@@ -40,13 +45,10 @@ def traced_modules(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class Tracer:
-    """A hook point is a module's path, for its output, or "path:n" for its argument number n.
+    """A hook point is a module's path, for its output, or "path:n" for its argument number n."""
 
-    With `cached`, the graph will get each sequence's tokens a few at a time.
-    """
-
-    def __init__(self, builder: GraphBuilder, hook_points: Collection[str], cached: bool) -> None:
-        self._builder, self._points, self._cached = builder, hook_points, cached
+    def __init__(self, builder: GraphBuilder, hook_points: Collection[str]) -> None:
+        self._builder, self._points = builder, hook_points
 
     def trace(
         self, network: nn.Module, forward: Forward | nn.Module, widths: Sequence[int], source_widths: Sequence[int]
@@ -75,7 +77,9 @@ class Tracer:
             with builder.paused():
                 output = LEAVES[type(module).forward](builder, module, *args, **kwargs)
         elif is_traced(module):
+            outer, builder.users_module = builder.users_module, path if is_users_code(module) else None
             output = traced.forward(*args, **kwargs)
+            builder.users_module = outer
         else:
             output = self._called_whole(module, path, args, kwargs)
         if module._forward_hooks and builder.node(output):
@@ -102,23 +106,14 @@ class Tracer:
         return tuple(next(new) if number in present else x for number, x in enumerate(args))
 
     def _called_whole(self, module: nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        builder, noise = self._builder, torch.Generator().manual_seed(0)
-
-        def sample(x: Tensor) -> Tensor:
-            return torch.randn(x.shape, generator=noise).to(x) if x.is_floating_point() else x.clone()
-
-        def last_token(x: Tensor) -> Tensor:
-            return x[..., -1:, :].clone() if x.is_floating_point() else x[..., -1:].clone()
-
-        with builder.paused():
-            trial = map_tensors(sample, (args, kwargs))
-            alone = map_tensors(last_token, trial)
-            output = module.forward(*trial[0], **trial[1])
+        builder = self._builder
+        with builder.paused(), _without_hooks(module):
+            trial_args, trial_kwargs = map_tensors(noise_like, (args, kwargs))
+            output = module.forward(*trial_args, **trial_kwargs)
             if not isinstance(output, Tensor):
                 raise InputError(f"{path} must return a tensor, not {type(output).__name__}")
-            if self._cached and builder.node(tensors_in((args, kwargs))[0]).rows == TOKENS:
-                _check_by_token(path, last_token(output), module.forward(*alone[0], **alone[1]))
             result = builder.call(module.forward, args, kwargs, output, foreign=True)
+            builder.check_by_token(path, result)
         inside = (point for point in self._points if point.startswith(f"{path}."))
         call = builder.node(result).arguments["x"]
         call.arguments["hooked"] = {point: module.get_submodule(point.removeprefix(f"{path}.")) for point in inside}
@@ -164,7 +159,8 @@ class Traced:
 def _attend(
     builder: GraphBuilder, layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: None = None, score_bias: Any = None
 ) -> Tensor:
-    settings = {"layer": layer, "config": layer.config}
+    builder.uses[layer] += 1  # a block that the network holds twice needs two caches
+    settings = {"layer": (layer, builder.uses[layer]), "config": layer.config}
     if builder.node(k).rows == builder.node(q).rows:
         return builder.like(q, "attend", q=q, k=k, v=v, bias=score_bias, **settings)
     builder.append("store", SOURCE, k=k, v=v, **settings)
@@ -177,12 +173,17 @@ LEAVES: dict[Any, Callable[..., Tensor]] = {
 }
 
 
-def _check_by_token(path: str, in_sequence: Tensor, alone: Tensor) -> None:
-    if alone.shape != in_sequence.shape or (alone - in_sequence).abs().max() > 0.02 * in_sequence.abs().max():
-        raise InputError(
-            f"What {path} gives for a token is random or depends on the other tokens, but a decoder gets its tokens "
-            "a few at a time; call network.eval() if it has dropout, or else call the network itself"
-        )
+@contextmanager
+def _without_hooks(module: nn.Module) -> Iterator[None]:
+    """A hook that collects activations must not get those of a trial."""
+    saved = {each: (each._forward_pre_hooks, each._forward_hooks) for each in module.modules()}
+    try:
+        for each in saved:
+            each._forward_pre_hooks, each._forward_hooks = {}, {}
+        yield
+    finally:
+        for each, hooks in saved.items():
+            each._forward_pre_hooks, each._forward_hooks = hooks
 
 
 def _pre_hooks(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -122,7 +122,8 @@ class Request(ABC):
     def _finish_reason(self, token: int, text: TextStream, length: int) -> str | None:
         if text.stopped and self.guide:  # the JSON lacks its end, so it is no more whole than at the length limit
             return "length"
-        if text.stopped or token in self.options.eos_token_id:
+        cut = length >= self.limit and self.options.forced_eos_token_id  # the end token was not the model's choice
+        if text.stopped or (token in self.options.eos_token_id and not cut):
             return "stop"
         late = self.options.max_time is not None and self._began + self.options.max_time <= time.monotonic()
         return "length" if length >= self.limit or late else None

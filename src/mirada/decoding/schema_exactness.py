@@ -71,15 +71,15 @@ def _check_numbers(part: dict[str, Any]) -> None:
     """llguidance reads every number as a float, and rounds wrongly if its digits alone don't fit in one."""
     for name in ("const", "enum", *BOUNDS):
         value = part.get(name)
-        if name in BOUNDS and type(value) is int and value * BOUNDS[name] >= INT64_LIMIT:
-            part[name] = LARGEST_FLOAT_IN_INT64 * BOUNDS[name]  # generated schemas state their integer type's limits
+        if name in BOUNDS and isinstance(value, int | float) and value * BOUNDS[name] >= INT64_LIMIT:
+            part[name] = LARGEST_FLOAT_IN_INT64 * BOUNDS[name]  # generated schemas state their type's limits
             continue
         for number in _numbers(value):
             digits, decimals = _digits(number)
             if digits >= 2**53 or decimals > MOST_DECIMALS:
                 raise InputError(
                     f"The schema's {name} has the number {str(number)[:40]}, whose digits are too many to enforce "
-                    "exactly; write it as a string"
+                    f"exactly; {'round it' if name in BOUNDS else 'write it as a string'}"
                 )
 
 

@@ -96,7 +96,8 @@ class Batcher:
         for _, (job, request, feeds) in prefilling if self._oldest_first else sorted(prefilling, key=lambda x: x[0]):
             if self._resume(job, request):  # another may have prefilled the same start by now
                 feeds = request.feeds()
-            share = max(1, room // len(feeds))
+            # Where a hook sees a prompt end must not depend on the rest of the batch.
+            share = max(1, (self._runner.chunk_rows if job.hooks else room) // len(feeds))
             if len(feeds[0].tokens) - feeds[0].logit_count >= share:
                 feeds = [Feed(feed.cache, feed.tokens[:share], logit_count=0) for feed in feeds]
             plan.append(Entry(job, request, feeds))

@@ -1,6 +1,7 @@
 """A user's functions that read or replace a module's output, while the rest of the pass stays on the backend."""
 
 import difflib
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,6 +23,7 @@ class Hook(NamedTuple):
     placement: Placement  # all the networks behind one `Model` share this very object, so it says whose hook it is
     point: str  # a module's path, or "path:n" for its argument number n
     function: Callable[[Tensor], Any]
+    ended: threading.Event  # a generator's `with` block may end in another thread
 
 
 _hooks: ContextVar[tuple[Hook, ...]] = ContextVar("hooks", default=())
@@ -30,19 +32,20 @@ _hooks: ContextVar[tuple[Hook, ...]] = ContextVar("hooks", default=())
 @contextmanager
 def hooked(weights: Weights, functions: dict[str, Callable[[Tensor], Any]]) -> Iterator[None]:
     """The hooks act on the jobs that this thread starts meanwhile, and on no other thread's."""
-    new = [Hook(weights.placement, point, function) for point, function in functions.items()]
-    _hooks.set((*_hooks.get(), *new))
+    ended = threading.Event()
+    _hooks.set((*_hooks.get(), *(Hook(weights.placement, *each, ended) for each in functions.items())))
     try:
         yield
     finally:
-        _hooks.set(tuple(hook for hook in _hooks.get() if not any(hook is each for each in new)))
+        ended.set()
+        _hooks.set(tuple(hook for hook in _hooks.get() if not hook.ended.is_set()))
 
 
 def active_hooks(weights: Weights) -> dict[str, Callable[[Tensor], Tensor]]:
     """One function for each point. Several hooks on one module act in the order in which they were added."""
     functions: dict[str, list[Callable[[Tensor], Any]]] = {}
     for hook in _hooks.get():
-        if hook.placement is weights.placement:
+        if hook.placement is weights.placement and not hook.ended.is_set():
             check_path(weights.network, hook.point.partition(":")[0])
             functions.setdefault(hook.point, []).append(hook.function)
     return {point: partial(_call_all, point, some) for point, some in functions.items()}

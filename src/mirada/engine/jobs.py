@@ -12,7 +12,6 @@ from mirada.engine.context import RequestContext, current_context
 from mirada.engine.hook_speculation import HookedRunner
 from mirada.engine.hooks import active_hooks
 from mirada.engine.runner import EncoderInput, ModelRunner
-from mirada.errors import InputError
 
 
 class Cancelled(Exception):
@@ -21,8 +20,7 @@ class Cancelled(Exception):
 
 class Job:
     def __init__(self, runner: ModelRunner) -> None:
-        if runner.weights.in_use_here:
-            raise InputError("A hook can't call the model that it is running in; load a second one for that")
+        runner.weights.check_not_in_hook()
         runner.weights.notice_edits()
         self.context, self.hooks = current_context.get() or RequestContext(), active_hooks(runner.weights)
         # A job with hooks needs passes of its own. So does a call from Python on PyTorch, whose last bits would

@@ -20,7 +20,7 @@ from mirada.decoding.request import Feed, check_finite
 from mirada.efficient_attention import AttentionConfig
 from mirada.engine.cache import CrossCache, FullCache, SequenceCache
 from mirada.engine.hooks import active_hooks
-from mirada.engine.weights import Weights
+from mirada.engine.weights import Weights, unwrapped
 from mirada.errors import InputError
 from mirada.machine import free_memory, require_memory
 from mirada.nn import Detector, DotProductAttention
@@ -77,11 +77,12 @@ class ModelRunner:
         self.pools: dict[Hashable, Pool] = defaultdict(lambda: Pool(roomy=on_gpu))
         self._lone_steps = 0
         self._version: object = None
+        self._compiled: dict[Hashable, Compiled] = weights.compiled
         self._update()
 
     @property
     def vocabulary(self) -> int:
-        return len(self.network.decoder.embedding.tokens.weight)
+        return len(unwrapped(self.network.decoder.embedding, nn.Embedding).weight)
 
     @property
     def slots_in_use(self) -> int:
@@ -207,7 +208,7 @@ class ModelRunner:
         key = forward, widths, source_widths, points, cached, select_rows, draft
         if (compiled := self._compiled.pop(key, None)) is None:
             backend = self.weights.backend
-            tracer = Tracer(GraphBuilder(backend.like, backend.constant), points, cached)
+            tracer = Tracer(GraphBuilder(backend.like, backend.constant, cached), points)
             with backend.in_python():
                 nodes, output = optimised(tracer.trace(self.network, forward, widths, source_widths), select_rows)
             self._calls_pytorch |= any(node.op == "call" for node in nodes)
@@ -229,7 +230,7 @@ class ModelRunner:
         if self._version is self.weights.version:
             return
         self._version, self._calls_pytorch = self.weights.version, False
-        self._compiled: dict[Hashable, Compiled] = {}
+        self._compiled.clear()
         self._slot_bytes: dict[Hashable, int] = defaultdict(int)
         for config in self._self_attention():
             numbers = 0 if config.linear else 2 * config.kv_heads * config.head_size
@@ -237,7 +238,7 @@ class ModelRunner:
         self.own_pools = {kind: self.pools[kind] for kind in self._slot_bytes}  # those of self-attention
 
     def _self_attention(self) -> Iterator[AttentionConfig]:
-        for path, module in getattr(self.network, "decoder", nn.Identity()).named_modules():
+        for path, module in getattr(self.network, "decoder", nn.Identity()).named_modules(remove_duplicate=False):
             if isinstance(module, DotProductAttention) and ".cross_attention" not in path:
                 yield module.config
 

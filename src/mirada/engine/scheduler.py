@@ -40,6 +40,7 @@ class Scheduler:
 
     def run(self, job: Job, until: Callable[[], bool] = bool) -> None:
         """If `until` comes true before the job is done, the job pauses until it is run again."""
+        self.runner.weights.check_not_in_hook()
         with self._changed:
             job.paused = False
             if not job.done and job not in self.jobs:

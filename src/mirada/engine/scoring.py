@@ -49,7 +49,8 @@ def score(
     scheduler: Scheduler, ids: np.ndarray, first: int, consume: Consume, source: np.ndarray | None = None
 ) -> None:
     runner = scheduler.runner
-    if len(ids) <= 2 * runner.chunk_rows or source is not None or runner.placement.device.type != "cpu":
+    calls_network = source is not None or runner.network._forward_hooks or runner.network._forward_pre_hooks
+    if len(ids) <= 2 * runner.chunk_rows or calls_network or runner.placement.device.type != "cpu":
         return scheduler.generate([Scoring(ids, first, consume, source)])
     hidden = _hidden_states_block_by_block(runner, ids, first)
     for start in range(0, len(hidden), SCORED_ROWS):

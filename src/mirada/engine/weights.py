@@ -4,8 +4,8 @@ import copy
 import itertools
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from mirada.backends.cpu import CpuBackend
 from mirada.backends.cuda_graphs import CudaGraphs, graphs_enabled
 from mirada.backends.pytorch import TorchBackend
 from mirada.compiler.graph import DESCRIBE_ONLY, map_tensors
-from mirada.compiler.tracing import traced_modules
+from mirada.compiler.tracing import is_users_code, traced_modules
 from mirada.engine.placement import Placement
 from mirada.errors import InputError, ResourceError
 from mirada.kernels.formats import FORMATS
@@ -32,6 +32,7 @@ class Weights:
         self.frozen = True
         self.exposed = False  # whether the user has ever been given the network
         self.version = object()  # a new one whenever what was compiled or cached may be out of date
+        self.compiled: dict[Hashable, Any] = {}  # the runner's graphs, which keep their backend's weights alive
         self._compiles = not isinstance(network, RecurrentEncoderDecoder)  # the kernels have no recurrent cells
         if placement.precision == "int8" and not self._compiles:
             raise InputError("A recurrent model runs on PyTorch, which leaves out the precision int8; use float32")
@@ -41,15 +42,21 @@ class Weights:
         self._held: list[nn.Parameter] = []
         self._attributes: list[Iterable[Any]] = []
         self._attributes_when_frozen: list[Any] = []
+        self._traces_users_code = False
 
     @property
     def in_use_here(self) -> bool:
         return self._user == threading.get_ident()
 
+    def check_not_in_hook(self) -> None:
+        if self.in_use_here:
+            raise InputError("A hook can't call the model that it is running in; load a second one for that")
+
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Mirada's own use of the network: one thread at a time, and no reason to thaw."""
-        with self._lock:
+        # What is made here outlives the caller's inference mode, whose tensors could never be changed or trained.
+        with self._lock, torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             before, self._user = self._user, threading.get_ident()
             try:
                 yield
@@ -96,6 +103,7 @@ class Weights:
                 if packed:
                     backend.hold(parameter, packed.value(parameter))
             self.backend, self.frozen, self.exposed, self.version = backend, False, True, object()
+            self.compiled.clear()
 
     def freeze(self) -> None:
         with self.in_use():
@@ -125,7 +133,7 @@ class Weights:
                 self.backend.like, self.version = torch.empty(0, device=like.device, dtype=like.dtype), object()
                 return
             present = itertools.chain(*self._attributes, [None])
-            if not all(map(operator.is_, present, self._attributes_when_frozen)):
+            if self._traces_users_code or not all(map(operator.is_, present, self._attributes_when_frozen)):
                 self.version = object()
                 self._watch_attributes()
                 parameters = (each for module in traced_modules(self.network) for each in module.parameters(False))
@@ -141,11 +149,14 @@ class Weights:
                 vars(module),
                 module._modules,
                 module._parameters,
+                module._buffers,
                 module._forward_hooks,
                 module._forward_pre_hooks,
             )
         ]
         self._attributes_when_frozen = [*itertools.chain(*self._attributes), None]
+        # The user's own code may read anything at all, so it is traced again for each job.
+        self._traces_users_code = any(map(is_users_code, traced_modules(self.network)))
 
     def _fastest_backend(self, modules: Iterable[nn.Module], reload: Any) -> CpuBackend | TorchBackend:
         placement = self.placement
@@ -176,6 +187,12 @@ class FrozenParameter(nn.Parameter):
         if func not in DESCRIBE_ONLY:
             args, kwargs = map_tensors(with_values, (args, kwargs))
         return nn.Parameter.__torch_function__(func, types, args, kwargs or {})
+
+
+def unwrapped(module: nn.Module | None, kind: Any) -> Any:
+    """The layer of this kind that a user's wrapper holds, or else the module itself."""
+    inside = () if module is None else module.modules()
+    return next((each for each in inside if isinstance(each, kind)), module)
 
 
 def parameter_shapes(network: nn.Module) -> Shapes:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from mirada import nn
+from mirada.engine.weights import unwrapped
 from mirada.errors import InputError
 from mirada.nn.detection import grid_encoding
 from mirada.tasks.loaded import LoadedModel
@@ -15,6 +16,7 @@ from mirada.views.positions_view import Positions, Table, checked_count, formula
 
 USUAL_POSITIONS, DETECTOR_GRID = 128, (16, 16)
 SCORES = {"additive": "vᵀ tanh(W sᵢ₋₁ + U hⱼ)", "dot": "sᵢᵀ hⱼ", "general": "sᵢᵀ W hⱼ", "concat": "vᵀ tanh(W [sᵢ; hⱼ])"}
+EMBEDDINGS = nn.TokenEmbedding | nn.PatchEmbedding
 
 
 def stacks(model: LoadedModel) -> dict[str, Any]:
@@ -35,18 +37,19 @@ def positions(model: LoadedModel, n: Any, dimensions: Any) -> Positions:
 
 
 def _table(model: LoadedModel, stack: Any, n: int, owner: str) -> Table | None:
-    added, rotary = getattr(stack.embedding, "positions", None), stack.blocks[0].attention.rotary
-    if isinstance(stack.embedding, nn.PatchEmbedding):
-        return Table("learned", _array(stack.embedding.positions[0, 1:]), owner, grid=(stack.embedding.grid,) * 2)
+    embedding, attention = unwrapped(stack.embedding, EMBEDDINGS), unwrapped(stack, nn.MultiHeadAttention)
+    added, rotary = getattr(embedding, "positions", None), attention.rotary
+    if isinstance(embedding, nn.PatchEmbedding):
+        return Table("learned", _array(embedding.positions[0, 1:]), owner, grid=(embedding.grid,) * 2)
     if isinstance(added, nn.SinusoidalPositions):
         return Table("sinusoidal", _array(added.table[:n]), owner)
     if added is not None:
-        unused = added.offset if isinstance(added, nn.LearnedPositions) else stack.embedding.padding + 1
+        unused = added.offset if isinstance(added, nn.LearnedPositions) else embedding.padding + 1
         return Table("learned", _array(added.weight[unused : unused + n]), owner)
     if rotary:
         return Table("rotary", rotary_table(rotary, n), owner)
     if stack.score_bias:
-        keys, causal = torch.arange(n), stack.blocks[0].attention.config.causal
+        keys, causal = torch.arange(n), attention.config.causal
         query = n - 1 if causal else n // 2
         bias = stack.score_bias()
         values = _array(bias.between(keys[query : query + 1], keys)[:, 0].T)
@@ -75,12 +78,13 @@ def diagram(model: LoadedModel) -> Diagram:
 
     columns = _recurrent_columns(model.network, part) if model.recurrent else []
     for side, stack in () if columns else stacks(model).items():
-        before, block = list(_input_parts(model.network, stack, part)), list(_block_parts(stack.blocks[0], part))
+        before = list(_input_parts(model.network, stack, part))
+        block = list(_block_parts(unwrapped(stack.blocks[0], nn.Block), part))
         after = [part(_norm_name(stack.norm), "", stack.norm)] if stack.norm else []
         columns.append(Column(side, before, block, len(stack.blocks), after))
     heads = {"next": nn.Head(model.network.head)} if hasattr(model.network, "head") else model.heads
     for name, head in heads.items():
-        matrices = [layer.weight for layer in head if isinstance(layer, nn.Linear)]
+        matrices = [layer.weight for layer in head.modules() if isinstance(layer, nn.Linear)]
         sizes = " → ".join(f"{size:,}" for size in [matrices[0].shape[1], *map(len, matrices)])
         columns[-1].after.append(part(name, sizes + (" · W = Eᵀ" if matrices[-1] in seen else ""), head))
     for column in columns:
@@ -102,7 +106,7 @@ def _recurrent_columns(network: Any, part: Any) -> list[Column]:
 
 
 def _input_parts(network: Any, stack: Any, part: Any) -> Iterator[Part]:
-    embedding = stack.embedding
+    embedding = unwrapped(stack.embedding, EMBEDDINGS)
     if isinstance(network, nn.Detector):
         if stack is network.encoder:
             yield part(
@@ -132,13 +136,14 @@ def _input_parts(network: Any, stack: Any, part: Any) -> Iterator[Part]:
 
 def _block_parts(block: Any, part: Any) -> Iterator[Part]:
     def attention(layer: Any, *more: Any) -> Part:
-        config = layer.config
+        inner = unwrapped(layer, nn.MultiHeadAttention)
+        config = inner.config
         notes = [
             f"h = {config.heads}",
             f"dₖ = {config.head_size}",
             *[f"{config.kv_heads} KV"] * (config.kv_heads < config.heads),
         ]
-        notes += ["RoPE"] * bool(layer.rotary) + ["φ(q)·φ(k)"] * config.linear
+        notes += ["RoPE"] * bool(inner.rotary) + ["φ(q)·φ(k)"] * config.linear
         pattern = {"±": config.mask.window, "global ": config.mask.global_tokens, "stride ": config.mask.stride}
         notes += [f"{name}{value}" for name, value in pattern.items() if value]
         return part(
@@ -150,7 +155,8 @@ def _block_parts(block: Any, part: Any) -> Iterator[Part]:
 
     layer, parallel, sizes = block.feed_forward, isinstance(block, nn.ParallelBlock), type(block.feed_forward).__name__
     if isinstance(layer, nn.FeedForward):
-        (hidden, width), twice = layer.up.weight.shape, "2 × " * isinstance(layer, nn.GatedFeedForward)
+        hidden, width = unwrapped(layer.up, nn.Linear).weight.shape
+        twice = "2 × " * isinstance(layer, nn.GatedFeedForward)
         activation = type(layer.activation).__name__.lower() + "_tanh" * ("tanh" in layer.activation.extra_repr())
         sizes = f"{width:,} → {twice}{hidden:,} → {width:,} · {activation}"
     feed_forward = part("feed_forward", sizes, layer, getattr(block, "feed_forward_scale", None), beside=parallel)
@@ -172,5 +178,6 @@ def _norm_name(norm: Any) -> str:
 
 
 def _shape(module: Any, between: str = " × ") -> str:
+    module = unwrapped(module, nn.Linear | torch.nn.Embedding)
     sizes = module.weight.shape[::-1] if isinstance(module, nn.Linear) else module.weight.shape
     return between.join(f"{size:,}" for size in sizes)

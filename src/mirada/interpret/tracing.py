@@ -16,6 +16,7 @@ from mirada.interpret.recorder import record_activations
 from mirada.interpret.trace import States, Trace
 from mirada.interpret.trace_input import TraceInput, trace_input
 from mirada.machine import require_memory
+from mirada.nn import DotProductAttention
 from mirada.tasks.loaded import LoadedModel
 from mirada.views.attention_maps import Layer, Maps
 from mirada.views.attention_view import FEWER_LAYERS
@@ -24,11 +25,8 @@ from mirada.views.attention_view import FEWER_LAYERS
 class Kind(NamedTuple):
     stack: str
     attends_to: str
-    layers: list[Any]  # the attention module of each block
-    name: str = "attention"  # of that module in its block
-
-    def path(self, number: int) -> str:
-        return f"{self.stack}.blocks.{number}.{self.name}.dot_product"
+    layers: list[Any]  # the dot-product attention of each block
+    paths: list[str]
 
 
 def trace(model: LoadedModel, inputs: Any, target: Any, layers: Any, off: Any) -> Trace:
@@ -38,17 +36,17 @@ def trace(model: LoadedModel, inputs: Any, target: Any, layers: Any, off: Any) -
     stacks = parts.stacks(model)
     kinds, chosen = _kinds(stacks), _chosen(layers, {side: len(stack.blocks) for side, stack in stacks.items()})
     silenced, about = _silenced(off, kinds), trace_input(model, inputs, target)
-    _require_room(kinds, chosen, about)
+    _require_room(kinds, chosen, about, model.width)
 
     last = {side: f"{side}.blocks.{len(stack.blocks) - 1}" for side, stack in stacks.items()}
-    points = [f"{kind.path(n)}:{part}" for kind in kinds.values() for n in chosen[kind.stack] for part in range(3)]
+    points = [f"{kind.paths[n]}:{part}" for kind in kinds.values() for n in chosen[kind.stack] for part in range(3)]
     points += [f"{side}.blocks.{number}" for side in stacks for number in ("0:0", *chosen[side])]
     seen = record_activations(model, about.encoder_input, [*points, *last.values()], silenced)
 
     def maps(name: str, kind: Kind) -> Maps:
         found, bias = [], None if name == "cross" else _score_bias(model, stacks[kind.stack])
         for number in chosen[kind.stack]:
-            config, path = kind.layers[number].config, kind.path(number)
+            config, path = kind.layers[number].config, kind.paths[number]
             q, k, v = (_by_head(seen.pop(f"{path}:{part}"), config.head_size) for part in range(3))
             found.append(Layer(number, config, q, k, v, bias, tuple(sorted(silenced.get(path, ())))))
         queries, keys = about.sides[kind.stack], about.sides[kind.attends_to]
@@ -77,11 +75,22 @@ def _score_bias(model: LoadedModel, stack: Any) -> Any:
 
 
 def _kinds(stacks: dict[str, Any]) -> dict[str, Kind]:
-    kinds = {side: Kind(side, side, [block.attention for block in stack.blocks]) for side, stack in stacks.items()}
+    kinds = {side: _kind(side, side, stack) for side, stack in stacks.items()}
     if len(kinds) == 1:
         return {"self": kinds.popitem()[1]}
-    crossing = [block.cross_attention for block in stacks["decoder"].blocks]
-    return kinds | {"cross": Kind("decoder", "encoder", crossing, "cross_attention")}
+    return kinds | {"cross": _kind("decoder", "encoder", stacks["decoder"])}
+
+
+def _kind(side: str, attends_to: str, stack: Any) -> Kind:
+    """Layers are found by their type, as a user may have wrapped them."""
+    found = {
+        path: module
+        for path, module in stack.named_modules(prefix=side, remove_duplicate=False)
+        if isinstance(module, DotProductAttention) and (".cross_attention" in path) == (side != attends_to)
+    }
+    if len(found) != len(stack.blocks):
+        raise InputError(f"A trace needs one of Mirada's attention layers in each of the {side}'s blocks")
+    return Kind(side, attends_to, list(found.values()), list(found))
 
 
 def _chosen(layers: Any, depths: dict[str, int]) -> dict[str, list[int]]:
@@ -104,7 +113,7 @@ def _silenced(off: Any, kinds: dict[str, Kind]) -> dict[str, set[int]]:
         kind = kinds[place[0]]
         number = _index(place[1], len(kind.layers), "layers") % len(kind.layers)
         heads = kind.layers[number].config.heads
-        silenced[kind.path(number)].add(_index(place[2], heads, "heads") % heads)
+        silenced[kind.paths[number]].add(_index(place[2], heads, "heads") % heads)
     return dict(silenced)
 
 
@@ -114,12 +123,12 @@ def _index(number: Any, count: int, what: str) -> int:
     return int(number)
 
 
-def _require_room(kinds: dict[str, Kind], chosen: dict[str, list[int]], about: TraceInput) -> None:
+def _require_room(kinds: dict[str, Kind], chosen: dict[str, list[int]], about: TraceInput, width: int) -> None:
     """The weights count too: they are computed only when asked for, but they are what a trace is for."""
     kept = working = 0
     for kind in kinds.values():
         queries, keys = (len(about.sides[side].tokens) for side in (kind.stack, kind.attends_to))
-        config, width = kind.layers[0].config, kind.layers[0].query.weight.shape[1]
+        config = kind.layers[0].config
         weights = config.heads * queries * keys
         vectors = config.head_size * (config.heads * queries + 2 * config.kv_heads * keys) + 2 * width * queries
         kept, working = kept + len(chosen[kind.stack]) * (weights + vectors), max(working, 3 * weights)

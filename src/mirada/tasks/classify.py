@@ -115,4 +115,6 @@ def _is_blank(value: Any) -> bool:
 
 
 def _ranked(names: list[str], scores: np.ndarray) -> list[Label]:
+    if len(scores) != len(names):
+        raise InputError(f"The network gives {len(scores)} scores, but the model has {len(names)} labels")
     return sorted(map(Label, names, scores.tolist()), key=lambda label: -label.score)

@@ -18,7 +18,7 @@ def describe(model: LoadedModel) -> dict[str, Any]:
         **(_recurrent(model.network) if model.recurrent else _transformer(list(stacks.values()), model.width)),
     }
     if not model.sees_images:
-        facts |= {"context": model.context, "vocabulary": len(model.embedding.tokens.weight)}
+        facts |= {"context": model.context, "vocabulary": model.input_vocabulary}
     if model.heads.keys() & {"sequence", "tokens", "patches", "objects"}:
         facts["labels"] = model.labels
         if problem_type := model.checkpoint.config.get("problem_type"):

@@ -11,11 +11,12 @@ import torch
 from mirada import nn
 from mirada.checkpoints import Checkpoint
 from mirada.checkpoints.weight_files import weight_files
+from mirada.efficient_attention import AttentionConfig
 from mirada.engine.placement import Placement
 from mirada.engine.recurrent import RecurrentRunner
 from mirada.engine.runner import ModelRunner
 from mirada.engine.scheduler import Scheduler
-from mirada.engine.weights import Weights, parameter_shapes
+from mirada.engine.weights import Weights, parameter_shapes, unwrapped
 from mirada.errors import CheckpointError, InputError
 from mirada.inputs.tokenizer import Tokenizer
 from mirada.inputs.unspellable import with_gaps
@@ -24,6 +25,7 @@ from mirada.machine import require_memory
 # Old versions of transformers wrote all their defaults into config.json. These two were nobody's choice.
 LIBRARY_DEFAULTS = {"max_length": 20, "top_k": 50}
 TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
+UNSAVED = ("training", "dropout", "_is_full_backward_hook")  # attributes of a module
 
 
 class LoadedModel:
@@ -36,7 +38,7 @@ class LoadedModel:
         self.network: Any = checkpoint.network
         self.model_type: str = checkpoint.config.get("model_type")
         self.recurrent = isinstance(self.network, nn.RecurrentEncoderDecoder)
-        self._stored_attention = self._attention()
+        self._stored_settings, self._ties = _settings(self.network), _ties(self.network)
         if placement is None:
             return
         if weights and placement.device.type == "cpu":
@@ -73,7 +75,8 @@ class LoadedModel:
     @cached_property
     def embedding(self) -> Any:
         """Of the stack that reads the user's input."""
-        return (getattr(self.network, "encoder", None) or self.network.decoder).embedding
+        stack = getattr(self.network, "encoder", None) or self.network.decoder
+        return unwrapped(stack.embedding, nn.TokenEmbedding | nn.PatchEmbedding)
 
     @property
     def heads(self) -> dict[str, nn.Head]:
@@ -87,8 +90,7 @@ class LoadedModel:
     def width(self) -> int:
         if self.recurrent:
             return self.network.width
-        block: Any = next(x for x in self.network.modules() if isinstance(x, nn.Block))
-        return len(block.attention_norm.weight)
+        return unwrapped(unwrapped(self.network, nn.MultiHeadAttention).query, nn.Linear).in_features
 
     @property
     def sees_images(self) -> bool:
@@ -120,12 +122,18 @@ class LoadedModel:
         raise CheckpointError(f"{self.name} has no decoder_start_token_id in its settings")
 
     def save(self, folder: Path, overwrite: bool) -> None:
-        if self._attention() != self._stored_attention:
-            raise InputError("The attention is no longer what the config describes; to keep one, use train --attention")
         if self.weights.shapes != parameter_shapes(self.network):
             raise InputError("The network's parameters or their shapes are no longer those that its config describes")
+        for path, settings in _settings(self.network).items():
+            if settings != self._stored_settings.get(path):
+                advice = "; to keep another attention, use train --attention" * path.endswith("dot_product")
+                raise InputError(f"The module {path} is no longer what the config describes{advice}")
         with self.weights.in_use():
             values = self.weights.stored_value
+            for names in self._ties:
+                one, other = map(self.network.get_parameter, names)
+                if one is not other and not torch.equal(values(one).float(), values(other).float()):
+                    raise InputError("The config says that {} and {} are one matrix, but they differ".format(*names))
             # One edited tensor makes the whole folder float32, or transformers would round it when loading.
             dtypes = {values(parameter).dtype for parameter in self.network.parameters()}
             self.checkpoint.save(folder, values, dtypes.pop() if len(dtypes) == 1 else torch.float32, overwrite)
@@ -142,7 +150,7 @@ class LoadedModel:
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise InputError(f"Expected text or a flat list of token ids, not {repr(ids)[:60]}")
         array = array.astype(np.int64, copy=False)
-        vocabulary = len(self.network.decoder.embedding.tokens.weight) if target else self._input_vocabulary
+        vocabulary = _vocabulary(self.network.decoder.embedding) if target else self.input_vocabulary
         if len(array) and array.view(np.uint64).max() >= vocabulary:  # unsigned, so negative ones count too
             token = int(array[array.view(np.uint64).argmax()])
             piece = self.tokenizer.tokens([token])[0] if self.has_tokenizer and token > 0 else ""
@@ -154,12 +162,29 @@ class LoadedModel:
         if tokens > (limit := limit or self.context):
             raise InputError(f"{what} has {tokens} tokens, but the limit of {self.name} is {limit}")
 
-    def _attention(self) -> list[Any]:
-        return [layer.config for layer in self.network.modules() if isinstance(layer, nn.DotProductAttention)]
-
     @cached_property
-    def _input_vocabulary(self) -> int:
-        return len(self.embedding.tokens.weight)
+    def input_vocabulary(self) -> int:
+        return _vocabulary(self.embedding)
+
+
+def _vocabulary(embedding: torch.nn.Module) -> int:
+    return len(unwrapped(embedding, torch.nn.Embedding).weight)
+
+
+def _settings(network: torch.nn.Module) -> dict[str, Any]:
+    """What a checkpoint keeps in its config, and not in its weights. Dropout has no say in a model's results."""
+    plain = bool | int | float | str | AttentionConfig
+    return {
+        path: (type(module), {k: v for k, v in vars(module).items() if isinstance(v, plain) and k not in UNSAVED})
+        for path, module in network.named_modules()
+        if not isinstance(module, torch.nn.Dropout)
+    }
+
+
+def _ties(network: torch.nn.Module) -> list[tuple[str, str]]:
+    first = {parameter: name for name, parameter in network.named_parameters()}
+    pairs = ((first[parameter], name) for name, parameter in network.named_parameters(remove_duplicate=False))
+    return [(one, other) for one, other in pairs if one != other]
 
 
 def _stamp(checkpoint: Checkpoint) -> list[tuple[int, int]]:
@@ -179,7 +204,8 @@ def _unpickled(name: str, folder: Path, stamp: Any, placement: Placement, edited
     original, checkpoint.network = LoadedModel(checkpoint, None), network
     model = LoadedModel(checkpoint, placement, weights=False)
     values = [(parameter, parameter.data) for parameter in network.parameters()]
-    model._stored_attention, model.weights.shapes = original._stored_attention, parameter_shapes(original.network)
+    model._stored_settings, model._ties = original._stored_settings, original._ties
+    model.weights.shapes = parameter_shapes(original.network)
     model.weights.thaw()
     model.weights.fill(values)
     if frozen:
