@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument
 
 from mirada.cli.flags import DecodingFlags, InputFlags, ModelFlags, OutputFlags, Truncate, flag
-from mirada.cli.generations import whole_json, marked_if_cut
+from mirada.cli.generations import marked_if_cut, whole_json
 from mirada.cli.output import opened
 from mirada.cli.passages import in_passages, line_by_line
 from mirada.cli.rows import Task, note_forgotten_input, open_input, run_task, text_column, writes_json, writes_table
