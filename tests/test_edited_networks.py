@@ -195,3 +195,13 @@ def test_a_forced_end_token_is_no_natural_stop(saved):
     model = mirada.load(saved("gpt2")[0])
     options = {"max_new_tokens": 4, "eos_token_id": 2, "forced_eos_token_id": 2, "min_new_tokens": 3}
     assert model.generate(IDS, **options).finish_reason == "length"
+
+
+def test_a_pre_hook_that_changes_a_keyword_argument_is_refused(saved):
+    model = mirada.load(saved("gpt2")[0])
+    block = model.network.get_submodule(BLOCK)
+    block.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs), with_kwargs=True)
+    assert_close(model.logits(IDS), directly(model))
+    block.register_forward_pre_hook(lambda _, args, kwargs: kwargs.update(mask=torch.ones(1, 1)), with_kwargs=True)
+    with pytest.raises(mirada.InputError, match="keyword arguments"):
+        model.logits(IDS)

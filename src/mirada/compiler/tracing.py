@@ -189,7 +189,9 @@ def _without_hooks(module: nn.Module) -> Iterator[None]:
 def _pre_hooks(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     for key, hook in list(module._forward_pre_hooks.items()):
         if key in module._forward_pre_hooks_with_kwargs:
-            args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+            args, named = hook(module, args, given := dict(kwargs)) or (args, given)
+            if named.keys() != kwargs.keys() or any(named[name] is not kwargs[name] for name in named):
+                raise InputError("In a task, a pre-hook can't change keyword arguments; call the network itself")
         elif (result := hook(module, args)) is not None:
             args = result if isinstance(result, tuple) else (result,)
     return args

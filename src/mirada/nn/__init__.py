@@ -11,6 +11,10 @@ Read it beside "Attention Is All You Need" (Vaswani et al. 2017), in this order:
 The paper's d_model is `width` here, h is `heads`, d_k and d_v are `head_size`, d_ff is `hidden`, and N is `layers`.
 `context` is the most tokens in a sequence. Lines marked "later" came after the paper; skip them on a first reading.
 
+For GPT alone, start at `GPT` in networks.py, and follow it into `Stack`, `Block`, `MultiHeadAttention`, `FeedForward`
+and `TokenEmbedding`. There `mask`, `memory` and `score_bias` are None. A network gives logits: the loss is `NextToken`
+in training/objectives/text.py, and decoding/sampling.py chooses the next token.
+
 The other files can wait:
 
     heads.py          task heads, which turn an encoder's output into labels

@@ -91,8 +91,8 @@ class Stack(nn.Module):
         memory_mask: Tensor | None = None,
     ) -> Tensor:
         """`inputs` are the embedding's, usually just the token ids [..., token]. Masks are 0 at padding."""
-        x = self.embedding(*inputs, mask=mask)  # [..., token, width]
-        score_bias = None if self.score_bias is None else self.score_bias()  # one table, shared by all blocks
+        x = self.embedding(*inputs, mask=mask)  # [..., token, width]; padding takes up no positions
+        score_bias = None if self.score_bias is None else self.score_bias()  # later: one table for all blocks
         for block in self.blocks:
             x = block(x, mask=mask, score_bias=score_bias, memory=memory, memory_mask=memory_mask)
         return x if self.norm is None else self.norm(x)

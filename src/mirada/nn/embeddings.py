@@ -39,17 +39,17 @@ class TokenEmbedding(nn.Module):
     def forward(
         self, ids: Tensor, types: Tensor | None = None, positions: Tensor | None = None, *, mask: Tensor | None = None
     ) -> Tensor:
-        x = self.tokens(ids) * self.scale
-        if self.types is not None and types is not None:
+        x = self.tokens(ids) * self.scale  # √width in the paper, 1 in GPT
+        if self.types is not None and types is not None:  # later: BERT
             x = x + self.types(types)
         if self.positions is not None:
             x = x + self.positions(token_positions(ids, mask) if positions is None else positions)
-        if self.norm is not None:
+        if self.norm is not None:  # later: BERT
             x = self.norm(x)
         return self.dropout(x)
 
     def inputs(self, ids: Any, types: Any = None) -> tuple[Any, ...]:
-        """The arguments of `forward`, from ids in an array or a tensor.
+        """Later: the arguments of `forward`, from ids in an array or a tensor.
 
         Whatever needs a whole text in view is done here, so that `forward` can treat each token by itself.
         """

@@ -62,7 +62,8 @@ class DotProductAttention(nn.Module):
         config = self.config
         dropout = self.dropout if self.training else 0.0
         queries, keys = q.shape[-2], k.shape[-2]
-        # Later: a long text gets the same result tile by tile, and sparse and linear attention are computed there too.
+        # A long text gets the same result tile by tile, which saves memory. Read on for the plain way.
+        # Later: sparse and linear attention are computed there too.
         if max(queries, keys) > LONG or config.sparse or config.linear:
             return efficient_attention(config, q, k, v, mask, score_bias, dropout)
 
@@ -118,6 +119,7 @@ class MultiHeadAttention(nn.Module):
         self.query_norm = head_norm(head_size) if head_norm else None
         self.key_norm = head_norm(head_size) if head_norm else None
         self.rotary = rotary
+        # Only a record of the options. This `Mask` is the rule for who sees whom, and has no part in padding.
         config = AttentionConfig(heads, kv_heads, head_size, scale, mask=Mask(causal, **sparse), linear=linear)
         self.dot_product = DotProductAttention(config, weight_dropout)
         self.dropout = nn.Dropout(dropout)
@@ -133,6 +135,7 @@ class MultiHeadAttention(nn.Module):
 
         `mask` [..., key] is only for padding, where it is 0. The causal mask comes from `causal`.
         """
+        # Only a check: some later options don't go with cross-attention, or with a bias on the scores.
         self.config.refuse_misuse(cross=memory is not None, biased=score_bias is not None)
         source = x if memory is None else memory
         q = split_heads(self.query(x), self.config.head_size)  # [..., head, token, head_size]
