@@ -21,7 +21,7 @@ if sys.platform == "linux":
 
 PROCESS = Path("/proc/self")
 CGROUP_MOUNT = re.compile(r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$", re.MULTILINE)  # a line of mountinfo
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -3, -4, -8  # from glibc's malloc.h
 
 
 def usable_cores() -> int:
@@ -71,6 +71,12 @@ def reusing_memory() -> Iterator[None]:
         for setting, value in ((M_MMAP_MAX, 65_536), (M_MMAP_THRESHOLD, 2**25), (M_TRIM_THRESHOLD, 2**26)):
             libc.mallopt(setting, value)
         libc.malloc_trim(0)
+
+
+def share_one_heap() -> None:
+    """glibc gives each new thread a heap of its own, where what one thread frees is of no use to another."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 
 def size(count: int) -> str:

@@ -61,8 +61,9 @@ class Pool:
         if old is not None and old.shape[1] == self.capacity and old.dtype == dtype:
             return old
         new = self._layers[layer] = self._allocate((config.kv_heads, self.capacity, 2, config.head_size), dtype, device)
-        new[:, NULL_SLOT] = 0
-        if old is not None:
+        if old is None:
+            new[:, NULL_SLOT] = 0
+        else:
             new.narrow(1, 0, old.shape[1]).copy_(old)
         return new
 

@@ -37,9 +37,11 @@ def serve(
 ) -> None:
     """Serve models over an OpenAI-compatible API."""
     from mirada.inputs import languages
+    from mirada.machine import share_one_heap
     from mirada.server import Access, exit_soon
     from mirada.server import serve as listen
 
+    share_one_heap()  # requests' threads take turns to grow the key-value cache
     access = Access(host, api_key, allow_origin or ())
     sources = _by_name(model or [catalogue.default_model("chat", languages.code(language or "en"))], alias or [])
     loaded = {

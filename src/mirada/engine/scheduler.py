@@ -26,7 +26,8 @@ class Scheduler:
         self.jobs: list[Job] = []
         self.tokens, self.steps = Counter(prompt=0, cached=0, generated=0), 0
         self.call_listeners: Callable[[list[Listener]], object] = lambda some: [listener() for listener in some]
-        self._changed, self._stepping = threading.Condition(), False
+        self._lock, self._stepping = threading.RLock(), False
+        self._waiting: dict[threading.Condition, Callable[[], bool]] = {}  # each sleeping caller, and what it waits for
 
     def generate(self, requests: Iterable[Request], listener: Listener | None = None) -> None:
         """Returns when all have ended, or raises the error of the first that fails."""
@@ -41,7 +42,7 @@ class Scheduler:
     def run(self, job: Job, until: Callable[[], bool] = bool) -> None:
         """If `until` comes true before the job is done, the job pauses until it is run again."""
         self.runner.weights.check_not_in_hook()
-        with self._changed:
+        with self._lock:
             job.paused = False
             if not job.done and job not in self.jobs:
                 self.jobs.append(job)
@@ -57,25 +58,38 @@ class Scheduler:
     def cancel(self, job: Job) -> None:
         """Its cache is freed now, or after the step that another thread is taking."""
         job.cancelled = True
-        with self._changed:
+        with self._lock:
             if not self._stepping:
                 self._end_stopped_jobs()
 
     def _step_or_wait(self, ready: Callable[[], bool]) -> None:
-        mine = False
+        mine, woken = False, threading.Condition(self._lock)
         try:
-            with self._changed:
-                self._changed.wait_for(lambda: ready() or not self._stepping)
+            with self._lock:
+                self._waiting[woken] = ready
+                woken.wait_for(lambda: ready() or not self._stepping)
+                del self._waiting[woken]
                 if not self._stepping:
                     mine = self._stepping = True
             while mine and not ready():
                 self._step()
         finally:
-            if mine:
-                with self._changed:
+            with self._lock:
+                self._waiting.pop(woken, None)
+                if mine:
                     self._stepping = False
-                    self._changed.notify_all()
+                self._wake()
+                if mine:
                     self._end_stopped_jobs()
+
+    def _wake(self) -> None:
+        """Those who are ready, and one more if nobody is stepping. Waking all would take the cores from the kernels."""
+        with self._lock:
+            needs_stepper = not self._stepping
+            for woken, ready in list(self._waiting.items()):
+                if ready() or needs_stepper:
+                    woken.notify()
+                    needs_stepper = False
 
     def _step(self) -> None:
         self._end_stopped_jobs()
@@ -89,8 +103,7 @@ class Scheduler:
                 self.batcher.step([job for job in generating if job.kind is kind])
             if listeners := [job.listener for job in generating if self._review(job) and job.listener]:
                 self.call_listeners(listeners)
-                with self._changed:
-                    self._changed.notify_all()
+                self._wake()
 
     def _encode(self, jobs: list[Encoding]) -> None:
         self.steps += 1
@@ -124,7 +137,7 @@ class Scheduler:
             self._end(job, job.error or Cancelled())
 
     def _end(self, job: Job, error: BaseException | None = None) -> None:
-        with self._changed:
+        with self._lock:
             if job not in self.jobs:  # the garbage collector can cancel a stream at any moment
                 return
             self.jobs.remove(job)
@@ -136,7 +149,7 @@ class Scheduler:
                 self.runner.shrink_cache()
             finally:
                 job.error, job.done = error, True
-                self._changed.notify_all()
+                self._wake()
 
     def _account(self, job: Job, request: Request) -> None:
         self._count(job, prompt=request.prompt_tokens, cached=request.cached_tokens, generated=request.generated_tokens)
