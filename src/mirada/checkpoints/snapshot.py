@@ -49,14 +49,16 @@ class Snapshot:
 
     @classmethod
     def find(cls, name: str, revision: str | None) -> "Snapshot | None":
-        from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
+        from huggingface_hub import try_to_load_from_cache
 
         config = try_to_load_from_cache(name, "config.json", revision=revision)
         if not isinstance(config, str):
             return None
-        snapshot = cls(Path(config).parent)
-        with suppress(errors.CachedRepoTreeNotFoundError):
-            snapshot.listing = [file.path for file in get_cached_repo_tree(name, revision=revision)]
+        snapshot = cls(folder := Path(config).parent)
+        # The client's `get_cached_repo_tree` reads the same file, but its imports add 40 ms to every start.
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            tree = json.loads((folder.parents[1] / "trees" / f"{folder.name}.json").read_bytes())
+            snapshot.listing = list(tree["files"].keys())
         return snapshot
 
     @property
