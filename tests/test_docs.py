@@ -131,6 +131,15 @@ def test_samples_run(page, desk):
                     reader.shell(line.removeprefix("$ "))
 
 
+def test_examples_in_help_are_valid_commands(capsys):
+    for name, command in typer.main.get_command(app).commands.items():
+        assert run([name, "--help"]) == 0
+        shown = capsys.readouterr().out.splitlines()
+        for line in command.examples:
+            assert f"  {line}" in shown and shlex.split(line)[:2] == ["mirada", name]
+            command.make_context(name, shlex.split(line)[2:])
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", BLOCK.sub("", page.read_text("utf-8"))):

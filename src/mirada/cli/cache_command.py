@@ -16,11 +16,21 @@ KERNELS, OLD_KERNELS = "kernels", "old kernels"
 
 
 def cache(
-    clear: Annotated[bool, flag("--clear", help="Remove the packed weights, and other versions' kernels.")] = False,
-    model: Annotated[str | None, flag("--model", "-m", help="Only the packed weights of this model.")] = None,
-    json: Annotated[bool, flag("--json", help="Write JSON.")] = False,
+    clear: Annotated[
+        bool, flag("--clear", help="Delete the packed weights, and the kernels that other versions compiled.")
+    ] = False,
+    model: Annotated[str | None, flag("--model", "-m", help="List or delete only this model's packed weights.")] = None,
+    json: Annotated[bool, flag("--json", help="Print the list as JSON.")] = False,
 ) -> None:
-    """List or clear the packed weights and compiled kernels that make a start quick."""
+    """List or clear Mirada's cache of packed weights and compiled kernels.
+
+    The cache only makes models start sooner, so it is safe to clear. Downloaded checkpoints are not in it; they are
+    in the Hugging Face cache. MIRADA_CACHE sets its folder, and MIRADA_CACHE_GB its size.
+
+    Examples:
+      mirada cache
+      mirada cache --clear -m HuggingFaceTB/SmolLM2-1.7B-Instruct
+    """
     from mirada.disk_cache import folder
     from mirada.machine import size
 

@@ -23,16 +23,28 @@ def chat(
     model: DraftedModelFlags,
     decoding: DecodingFlags,
     interventions: InterventionFlags,
-    message: Annotated[str | None, Argument(help="Ask once, and exit.", show_default=False)] = None,
-    system: Annotated[str | None, flag(help="An instruction that comes before the conversation.")] = None,
+    message: Annotated[
+        str | None, Argument(help="One message to answer.  [default: start a conversation]", show_default=False)
+    ] = None,
+    system: Annotated[str | None, flag(help="The system prompt, which comes before the conversation.")] = None,
     reasoning_effort: Annotated[
         str | None,
         flag(
-            metavar="EFFORT", help="For a model that reasons: none, minimal, low, medium, high, or a number of tokens."
+            metavar="EFFORT",
+            help="How long a reasoning model may think: none, minimal, low, medium, high, or a number of tokens.",
         ),
     ] = None,
 ) -> None:
-    """Talk with a chat model. Each line of standard input is a turn; each row of --input is a conversation."""
+    """Talk with a chat model.
+
+    With no message, this starts a conversation: /reset starts it again, Ctrl-C cuts a reply short, and /exit or
+    Ctrl-D ends it. Lines that are piped in are the turns of one conversation. With --input, each row is a
+    conversation of its own.
+
+    Examples:
+      mirada chat
+      mirada chat -m HuggingFaceTB/SmolLM2-1.7B-Instruct --precision int4 "Why is the sky blue?"
+    """
     options, start = decoding.options(), [{"role": "system", "content": system}] if system else []
     if reasoning_effort is not None:
         options["reasoning_effort"] = int(reasoning_effort) if reasoning_effort.isdecimal() else reasoning_effort

@@ -3,7 +3,7 @@
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from typer import Argument
 
@@ -19,8 +19,9 @@ USUAL_FOLDER = Path("comparison")
 
 @dataclass
 class CostFlags:
-    lengths: Annotated[str | None, flag(help="cost: the sequence lengths to time, as in 256,1024,4096.")] = None
-    widths: Annotated[str | None, flag(help="cost: the model widths to time, in multiples of 64.")] = None
+    heading: ClassVar = "For cost"
+    lengths: Annotated[str | None, flag(help="The sequence lengths to time, as in 256,1024,4096.")] = None
+    widths: Annotated[str | None, flag(help="The model widths to time, in multiples of 64.")] = None
 
     def options(self) -> dict[str, list[int]]:
         return {name: _numbers(name, text) for name, text in vars(self).items() if text is not None}
@@ -28,15 +29,18 @@ class CostFlags:
 
 @dataclass
 class QualityFlags:
-    max_seconds: Annotated[float | None, flag(help="quality: each model's time to train.  [default: 45]")] = None
+    heading: ClassVar = "For quality"
+    max_seconds: Annotated[float | None, flag(help="How long to train each model.  [default: 45]")] = None
     arch: Annotated[str | None, flag(help="The recurrent models' cell.  [default: gru]", metavar="rnn|lstm|gru")] = None
-    layers: Annotated[int | None, flag(help="In each stack of every model.  [default: by the data and time]")] = None
-    width: Annotated[int | None, flag(help="Of every model.")] = None
-    seed: Annotated[int | None, flag(help="[default: 0]")] = None
-    device: Annotated[str | None, flag(help="auto, cpu, cuda, cuda:N or mps.")] = None
-    valid: Annotated[Path | None, flag(help="Pairs to test on.  [default: a part of DATA]")] = None
-    valid_reference: Annotated[Path | None, flag(help="What --reference is to DATA.")] = None
-    hold_out: Annotated[float | None, flag(help="The share of DATA to test on.")] = None
+    layers: Annotated[
+        int | None, flag(help="The number of layers in each encoder and decoder.  [default: as in `mirada train`]")
+    ] = None
+    width: Annotated[int | None, flag(help="The width of every model.  [default: as in `mirada train`]")] = None
+    seed: Annotated[int | None, flag(help="The random seed.  [default: 0]")] = None
+    device: Annotated[str | None, flag(help="Where to train: auto, cpu, cuda, cuda:N or mps.")] = None
+    valid: Annotated[Path | None, flag(help="The file of examples to test on.  [default: a part of the data]")] = None
+    valid_reference: Annotated[Path | None, flag(help="The right translations of --valid, line by line.")] = None
+    hold_out: Annotated[float | None, flag(help="The share of the data to set aside for testing.")] = None
     source: Annotated[str | None, flag(help="The language to translate from.")] = None
     target: Annotated[str | None, flag(help="The language to translate into.")] = None
 
@@ -45,18 +49,30 @@ def compare(
     cost_flags: CostFlags,
     quality_flags: QualityFlags,
     data_flags: DataFlags,
-    experiment: Annotated[str, Argument(help="cost or quality.")],
+    experiment: Annotated[str, Argument(help="The experiment to run: cost or quality.")],
     data: Annotated[
-        Path | None, Argument(help="For quality: parallel text.  [default: a built-in task]", show_default=False)
+        Path | None,
+        Argument(help="For quality, the parallel text to train on.  [default: a built-in task]", show_default=False),
     ] = None,
     out: Annotated[
         Path | None, flag("--out", "-o", help="The folder for the CSV file and the plot.  [default: comparison]")
     ] = None,
-    overwrite: Annotated[bool, flag("--overwrite", help="Replace them if they exist.")] = False,
+    overwrite: Annotated[bool, flag("--overwrite", help="Replace the CSV file and the plot if they exist.")] = False,
     json: Annotated[bool, flag("--json", help="Print the result as JSON.")] = False,
-    threads: Annotated[int | None, flag(help="[default: the usable cores]")] = None,
+    threads: Annotated[
+        int | None, flag(help="The number of CPU threads.  [default: the usable physical cores]")
+    ] = None,
 ) -> None:
-    """Measure what each kind of attention costs, or how well models with and without it translate."""
+    """Run an experiment that compares kinds of attention and recurrent models.
+
+    `cost` measures the time and memory of plain, tiled, sparse and linear attention, and of an LSTM, as the input
+    grows. `quality` trains three recurrent translators and a Transformer for the same time, and scores them by the
+    length of the sentence. Each takes a few minutes, prints tables, and saves a CSV file and a plot.
+
+    Examples:
+      mirada compare cost
+      mirada compare quality train.en --target de --valid val.en --max-seconds 300
+    """
     from mirada.comparing import run
     from mirada.comparing.result import free_paths
 

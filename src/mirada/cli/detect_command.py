@@ -17,10 +17,19 @@ def detect(
     output: OutputFlags,
     model: ModelFlags,
     image: Annotated[str | None, Argument(help="A picture's path.  [default: --input]", show_default=False)] = None,
-    threshold: Annotated[float, flag(help="The least score of an object.  [default: 0.9]")] = 0.9,
-    draw: Annotated[Path | None, flag(help="Draw the boxes, in this picture file or, for many, this folder.")] = None,
+    threshold: Annotated[float, flag(help="Leave out objects that score less than this.  [default: 0.9]")] = 0.9,
+    draw: Annotated[
+        Path | None, flag(help="Save the picture with its boxes drawn on it here; for many pictures, name a folder.")
+    ] = None,
 ) -> None:
-    """Find the objects in a picture."""
+    """Find the objects in a picture.
+
+    Each is listed with its score, and its left, top, right and bottom edges in pixels.
+
+    Examples:
+      mirada detect coffee.png --draw boxes.png
+      mirada detect --input photos --out objects.csv
+    """
     drawings = Drawings(draw, image, inputs, output)
 
     def call(loaded: Any, images: list[Any]) -> Any:

@@ -13,13 +13,20 @@ def embed(
     output: OutputFlags,
     model: ModelFlags,
     text: Text = None,
-    query: Annotated[str | None, flag(help="Rank the inputs by their similarity to this text or picture.")] = None,
-    top: Annotated[int, flag(help="Inputs to keep, with --query; 0 keeps all.  [default: 10]")] = 10,
+    query: Annotated[
+        str | None, flag(help="Rank the inputs by their similarity to this text or picture, and give no vectors.")
+    ] = None,
+    top: Annotated[int, flag(help="With --query, how many inputs to keep; 0 keeps all.  [default: 10]")] = 10,
     truncate: Truncate = False,
     prompt: Prompt = None,
-    normalize: Annotated[bool, flag("--normalize", help="Give each vector the length 1.")] = False,
+    normalize: Annotated[bool, flag("--normalize", help="Scale each vector to length 1.")] = False,
 ) -> None:
-    """A vector for each text, protein or picture. Use --out vectors.npy for an array."""
+    """Compute an embedding vector for each text, protein or picture.
+
+    Examples:
+      mirada embed --input faq.csv --out vectors.npy
+      mirada embed --input photos --query cat.png
+    """
     wanted = [text_column(inputs)]
     if query is None:
         options = {"truncate": truncate, "prompt": prompt, "normalize": normalize}

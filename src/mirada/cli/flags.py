@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cache, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from typer import Option
 
@@ -20,34 +20,42 @@ if TYPE_CHECKING:
 
 LARGEST_SCHEMA_FILE = 2**22
 
-Truncate = Annotated[bool, Option("--truncate", help="Read only as much of a long text as fits at once.")]
+Truncate = Annotated[bool, Option("--truncate", help="Read only the start of a text that is too long for the model.")]
 
 
 def flag(*names: str, help: str, metavar: str | None = None) -> Any:
     return Option(*names, help=help, metavar=metavar, show_default=False)
 
 
-Precision = Annotated[str, Option(help="float32, int8 or int4; on a GPU, bfloat16 or float16.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
-Threads = Annotated[int | None, flag(help="[default: the usable cores]")]
+Precision = Annotated[
+    str, Option(help="float32 is exact. int8 and int4 are faster on a CPU, and bfloat16 and float16 on a GPU.")
+]
+Device = Annotated[str, Option(help="cpu, cuda, cuda:N or mps. auto takes a CUDA GPU if there is one.")]
+Threads = Annotated[int | None, flag(help="The number of CPU threads.  [default: the usable physical cores]")]
 
 
 Draft = Annotated[
     str | None,
-    flag(help="A smaller model that guesses the next tokens: auto, none, or its name. It changes only the speed."),
+    flag(help="A small model that drafts tokens for speculative decoding: its name, none or auto.  [default: auto]"),
 ]
 
 
 @dataclass
 class ModelFlags:
+    heading: ClassVar = "Model"
     model: Annotated[
-        str | None, flag("--model", "-m", help="A Hub name, a folder or a GGUF file.  [default: by language]")
+        str | None,
+        flag(
+            "--model", "-m", help="A Hugging Face Hub name, a folder or a GGUF file.  [default: by task and language]"
+        ),
     ] = None
-    language: Annotated[str | None, flag(help="en, es or ca, for the default model.  [default: detected]")] = None
+    language: Annotated[
+        str | None, flag(help="The language that picks the default model: en, es or ca.  [default: detected]")
+    ] = None
     precision: Precision = "float32"
     device: Device = "auto"
     threads: Threads = None
-    revision: Annotated[str | None, flag(help="A branch, tag or commit on the Hub.")] = None
+    revision: Annotated[str | None, flag(help="The branch, tag or commit of --model on the Hub.")] = None
 
     def load(self, task: str) -> "Model":
         if self.revision and not self.model:
@@ -78,56 +86,91 @@ def model_loader() -> Callable[..., "Model"]:
 
 @dataclass
 class OutputFlags:
-    out: Annotated[Path | None, flag("--out", "-o", help="Write to this file; its ending sets the format.")] = None
+    heading: ClassVar = "Output"
+    out: Annotated[Path | None, flag("--out", "-o", help="Write to this file. Its suffix sets the format.")] = None
     overwrite: Annotated[bool, flag("--overwrite", help="Replace --out if it exists.")] = False
-    json: Annotated[bool, flag("--json", help="Write JSON, one line for each input.")] = False
+    json: Annotated[bool, flag("--json", help="Write the results as JSON, one line for each input.")] = False
 
 
 @dataclass
 class InputFlags:
+    heading: ClassVar = "Input from a file"
     input: Annotated[
         Path | None,
-        flag("--input", "-i", help="Text, PDF, docx, CSV, TSV, xlsx, JSON Lines, Parquet, FASTA, or pictures."),
+        flag(
+            "--input", "-i", help="A text, PDF, docx, CSV, TSV, xlsx, JSON Lines, Parquet or FASTA file, or pictures."
+        ),
     ] = None
-    column: Annotated[str | None, flag(help="The name or number of the column to read.")] = None
-    format: Annotated[str | None, flag(help="The input's format, if its ending doesn't say.")] = None
-    encoding: Annotated[str | None, flag(help="The input's encoding.  [default: utf-8]")] = None
-    sheet: Annotated[str | None, flag(help="The sheet of a workbook.")] = None
-    no_header: Annotated[bool, flag("--no-header", help="The table's first row is data.")] = False
-    whole: Annotated[bool | None, flag("--whole/--lines", help="Plain text is one input, or one for each line.")] = None
-    resume: Annotated[bool, flag("--resume", help="Go on from the rows that an interrupted run to --out kept.")] = False
+    column: Annotated[
+        str | None, flag(help="The column to read, by name or by number from 1.  [default: a usual name, such as text]")
+    ] = None
+    format: Annotated[
+        str | None, flag(help="The file's format, such as csv, jsonl or text.  [default: from its suffix]")
+    ] = None
+    encoding: Annotated[str | None, flag(help="The file's text encoding, such as cp1252.  [default: utf-8]")] = None
+    sheet: Annotated[str | None, flag(help="The sheet of an xlsx workbook, by name or number.")] = None
+    no_header: Annotated[bool, flag("--no-header", help="The table's first row is data, not column names.")] = False
+    whole: Annotated[
+        bool | None, flag("--whole/--lines", help="Take a text file as one input, or each of its lines as an input.")
+    ] = None
+    resume: Annotated[bool, flag("--resume", help="Continue an interrupted run that had the same --out.")] = False
 
 
 @dataclass
 class DecodingFlags:
-    max_new_tokens: Annotated[int | None, flag(help="[default: to the end token or the model's limit]")] = None
-    min_new_tokens: Annotated[int | None, flag(help="No end token before this many.")] = None
-    max_length: Annotated[int | None, flag(help="Like --max-new-tokens, but the prompt counts.")] = None
-    min_length: Annotated[int | None, flag(help="Like --min-new-tokens, but the prompt counts.")] = None
-    max_time: Annotated[float | None, flag(help="End a text this many seconds after its first token.")] = None
-    do_sample: Annotated[bool | None, flag(help="The next four flags turn sampling on too.")] = None
-    temperature: Annotated[float | None, flag(help="Below 1 is safer, above 1 bolder; 0 is greedy.")] = None
-    top_k: Annotated[int | None, flag(help="Draw from the likeliest k tokens; 0 is off.")] = None
-    top_p: Annotated[float | None, flag(help="Draw from the fewest tokens whose probability is p.")] = None
-    min_p: Annotated[float | None, flag(help="Drop tokens under this share of the likeliest.")] = None
-    seed: Annotated[int | None, flag(help="The same seed draws the same text.")] = None
-    num_beams: Annotated[int | None, flag(help="Beam search, with this many beams.")] = None
-    length_penalty: Annotated[float | None, flag(help="Higher favours longer beams.")] = None
-    early_stopping: Annotated[bool | None, flag(help="End when enough beams have finished.")] = None
-    no_repeat_ngram_size: Annotated[int | None, flag(help="Never repeat a run of this many tokens.")] = None
-    repetition_penalty: Annotated[float | None, flag(help="Above 1 discourages tokens already seen.")] = None
-    presence_penalty: Annotated[float | None, flag(help="Taken from the logit of each token written; -2 to 2.")] = None
-    frequency_penalty: Annotated[float | None, flag(help="Likewise, for each time that it was written.")] = None
-    logit_bias: Annotated[
-        list[str] | None, flag(help="Add this to a token's logit; -100 to 100. May be repeated.", metavar="ID=AMOUNT")
+    heading: ClassVar = "Decoding"
+    max_new_tokens: Annotated[
+        int | None, flag(help="The most tokens to generate.  [default: until the end token or the model's limit]")
     ] = None
-    schema: Annotated[str | None, flag(help="Write JSON that fits this schema.", metavar="FILE|JSON")] = None
-    num_return_sequences: Annotated[int | None, flag(help="Give this many samples or beams.")] = None
-    decoder_start_token_id: Annotated[int | None, flag(help="What an encoder-decoder's decoder reads first.")] = None
-    forced_bos_token_id: Annotated[int | None, flag(help="Start with this token.")] = None
-    forced_eos_token_id: Annotated[int | None, flag(help="End with this token at the length limit.")] = None
-    stop: Annotated[list[str] | None, flag(help="End just before this text. May be repeated.")] = None
-    speculate: Annotated[bool | None, flag(help="Draft tokens ahead: the same text, sooner.  [default: on]")] = None
+    min_new_tokens: Annotated[
+        int | None, flag(help="The fewest tokens to generate before the end token is allowed.")
+    ] = None
+    max_length: Annotated[int | None, flag(help="Like --max-new-tokens, but counting the prompt's tokens too.")] = None
+    min_length: Annotated[int | None, flag(help="Like --min-new-tokens, but counting the prompt's tokens too.")] = None
+    max_time: Annotated[float | None, flag(help="Stop a text this many seconds after its first token.")] = None
+    do_sample: Annotated[
+        bool | None, flag(help="Sample each token. Any of the next four flags also turns sampling on.")
+    ] = None
+    temperature: Annotated[
+        float | None, flag(help="Divides the logits: lower is more predictable, and 0 is greedy.")
+    ] = None
+    top_k: Annotated[int | None, flag(help="Sample from the k most probable tokens. 0 turns this off.")] = None
+    top_p: Annotated[
+        float | None, flag(help="Sample from the most probable tokens whose probabilities add up to p.")
+    ] = None
+    min_p: Annotated[
+        float | None, flag(help="Drop tokens whose probability is under this share of the top token's.")
+    ] = None
+    seed: Annotated[int | None, flag(help="The random seed. The same seed gives the same text.")] = None
+    num_beams: Annotated[int | None, flag(help="Use beam search, with this many beams.")] = None
+    length_penalty: Annotated[float | None, flag(help="In beam search, a higher value favours longer texts.")] = None
+    early_stopping: Annotated[bool | None, flag(help="End beam search as soon as enough beams have finished.")] = None
+    no_repeat_ngram_size: Annotated[int | None, flag(help="Never repeat a run of this many tokens.")] = None
+    repetition_penalty: Annotated[
+        float | None, flag(help="Above 1, discourages tokens that are in the prompt or the output.")
+    ] = None
+    presence_penalty: Annotated[
+        float | None, flag(help="Subtracted once from the logit of each token already generated; -2 to 2.")
+    ] = None
+    frequency_penalty: Annotated[
+        float | None, flag(help="Subtracted from a token's logit for each time that it was generated; -2 to 2.")
+    ] = None
+    logit_bias: Annotated[
+        list[str] | None, flag(help="Add -100 to 100 to the logit of a token id. May be repeated.", metavar="ID=AMOUNT")
+    ] = None
+    schema: Annotated[str | None, flag(help="Generate JSON that fits this JSON schema.", metavar="FILE|JSON")] = None
+    num_return_sequences: Annotated[int | None, flag(help="Return this many samples or beams.")] = None
+    decoder_start_token_id: Annotated[
+        int | None, flag(help="The id of the token that an encoder-decoder's decoder starts from.")
+    ] = None
+    forced_bos_token_id: Annotated[int | None, flag(help="The id of a token to generate first.")] = None
+    forced_eos_token_id: Annotated[
+        int | None, flag(help="The id of a token to generate last, at the length limit.")
+    ] = None
+    stop: Annotated[list[str] | None, flag(help="Stop just before this text. May be repeated.")] = None
+    speculate: Annotated[
+        bool | None, flag(help="Speculative decoding, which gives the same text sooner.  [default: on]")
+    ] = None
 
     def options(self) -> dict[str, Any]:
         """Checked before any model is loaded."""
@@ -157,6 +200,12 @@ def _schema_file(path: Path) -> Any:
             return json.loads(file.read(LARGEST_SCHEMA_FILE))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a JSON schema: {first_line(error)}") from None
+
+
+def flag_headings(command: Callable[..., Any]) -> dict[str, str]:
+    """Where --help lists each flag whose group has a `heading`."""
+    groups = (each.annotation for each in inspect.signature(command).parameters.values())
+    return {field.name: group.heading for group in groups if hasattr(group, "heading") for field in fields(group)}
 
 
 def expanded(command: Callable[..., Any]) -> Callable[..., Any]:

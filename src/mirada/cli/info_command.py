@@ -21,12 +21,17 @@ MOST_LISTED = 12
 def info(
     output: OutputFlags,
     model: ModelFlags,
-    name: Annotated[str | None, Argument(help="The same as --model.", show_default=False)] = None,
+    name: Annotated[str | None, Argument(help="The model to describe, as for --model.", show_default=False)] = None,
     diagram: Annotated[
-        bool, flag("--diagram", help="Draw the model's blocks. --out may be a page or a picture.")
+        bool, flag("--diagram", help="Draw the model's blocks. --out may be .html, .png or .svg.")
     ] = False,
 ) -> None:
-    """Describe a model, or this machine and the default models."""
+    """Describe a model's shape and tasks, or this machine and the default models.
+
+    Examples:
+      mirada info
+      mirada info google-t5/t5-small --diagram
+    """
     model.model = name or model.model
     if diagram:
         return _draw(output, model)

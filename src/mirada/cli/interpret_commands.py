@@ -37,8 +37,10 @@ VIEWS = (
 MOST_JSON_WEIGHTS = 20_000_000
 LAB_SHUTDOWN_SECONDS = 2
 
-InputFile = Annotated[Path | None, flag("--input", "-i", help="A text file, which is read whole.")]
-Explain = Annotated[bool, flag("--explain", help="Show how much each token counted. --out may be a page or a picture.")]
+InputFile = Annotated[Path | None, flag("--input", "-i", help="Read the text from this file, as one input.")]
+Explain = Annotated[
+    bool, flag("--explain", help="Show how much each token counted towards the result. --out may be .html or .png.")
+]
 
 
 def look(
@@ -47,21 +49,36 @@ def look(
     text: Annotated[str | None, Argument(help="A text, or a picture's path.", show_default=False)] = None,
     second: Annotated[str | None, Argument(help="The second text of a pair.", show_default=False)] = None,
     input: InputFile = None,
-    target: Annotated[str | None, flag(help="What an encoder-decoder writes.  [default: its own output]")] = None,
+    target: Annotated[
+        str | None, flag(help="For an encoder-decoder, the output text to trace.  [default: the model's own]")
+    ] = None,
     layers: Annotated[str | None, flag(help="The layers to trace, as in 0,5-7.  [default: all]")] = None,
     off: Off = None,
     ablation: Ablation = None,
-    view: Annotated[str | None, flag(help=f"The view to open or to draw: {VIEWS}.")] = None,
-    kind: Annotated[str | None, flag(help="For an encoder-decoder: encoder, decoder or cross.")] = None,
-    layer: Annotated[int | None, flag(help="The layer to open, from 0.")] = None,
-    head: Annotated[int | None, flag(help="The head to open, from 0.")] = None,
-    token: Annotated[int | None, flag(help="The position to open, from 0.")] = None,
+    view: Annotated[str | None, flag(help=f"The view to open first, or to draw as a picture: {VIEWS}.")] = None,
+    kind: Annotated[
+        str | None, flag(help="Which of an encoder-decoder's attention: encoder, decoder or cross.")
+    ] = None,
+    layer: Annotated[int | None, flag(help="The layer to show first, from 0.")] = None,
+    head: Annotated[int | None, flag(help="The head to show first, from 0.")] = None,
+    token: Annotated[int | None, flag(help="The position of the token to show first, from 0.")] = None,
     watch: Annotated[
-        str | None, flag(help='A token or label for predictions and effects to follow, as " Mary".')
+        str | None, flag(help='The token or label that the layers and effects views follow, such as " Mary".')
     ] = None,
     open: Annotated[bool, flag("--open", help="Open the page in a browser.")] = False,
 ) -> None:
-    """Write one HTML page of a model's attention, predictions, tokens and positions; by default, mirada.html."""
+    """Save a web page of a model's attention and predictions on one text or picture.
+
+    The page is one file that needs no network: mirada.html, unless you pass --out. An --out that ends in .png or
+    .svg gets a picture of one view, and .json gets the attention weights.
+
+    The default model is GPT-2 for English, multilingual BERT for other languages, and ViT for a picture. --language
+    also sets the language of the labels.
+
+    Examples:
+      mirada look "The cat sat on the mat" --open
+      mirada look "The cat sat on the mat" --layer 4 --head 11 --out head.png
+    """
     from mirada.interpret.choices import layer_numbers
 
     if not output.json:
@@ -187,12 +204,26 @@ def attribute(
     text: Annotated[str | None, Argument(help="A text, or a picture's path.", show_default=False)] = None,
     second: Annotated[str | None, Argument(help="The second text of a pair.", show_default=False)] = None,
     input: InputFile = None,
-    target: Annotated[str | None, flag(help="A label, or the text that follows.  [default: the model's own]")] = None,
-    method: Annotated[str | None, flag(help="occlusion or integrated_gradients.  [default: by the input]")] = None,
-    baseline: Annotated[str | None, flag(help="A token to put in each one's place.  [default: zeros]")] = None,
-    steps: Annotated[int, Option(help="For integrated gradients.")] = 32,
+    target: Annotated[
+        str | None, flag(help="The label or continuation to explain.  [default: the model's own]")
+    ] = None,
+    method: Annotated[
+        str | None, flag(help="occlusion or integrated_gradients.  [default: occlusion, but not for a picture]")
+    ] = None,
+    baseline: Annotated[
+        str | None, flag(help="The token that replaces a hidden one, such as [MASK].  [default: a zero vector]")
+    ] = None,
+    steps: Annotated[int, Option(help="The number of steps of integrated gradients.")] = 32,
 ) -> None:
-    """Show how much each token, or each patch of a picture, counted towards a label or a written token."""
+    """Show how much each token, or each part of a picture, counted towards a model's output.
+
+    A positive score counted for the output, and a negative one against it. The default models are those of `mirada
+    look`. --out may be .html, .png, .svg or .json.
+
+    Examples:
+      mirada attribute "The Eiffel Tower is located in the city of"
+      mirada attribute cat.png --out why.png
+    """
     saves_view(output)
     text = one_text(text, input)
     subject = text if second is None else (text, second)
@@ -207,17 +238,35 @@ def patch(
     output: OutputFlags,
     model: ModelFlags,
     clean: Annotated[str, Argument(help="A text that leads to the answer.", show_default=False)],
-    corrupt: Annotated[str, Argument(help="One of as many tokens that doesn't.", show_default=False)],
+    corrupt: Annotated[
+        str, Argument(help="A text with the same number of tokens that leads elsewhere.", show_default=False)
+    ],
     answer: Annotated[
-        str | None, flag(help='A token or a label, as " Mary".  [default: the clean text\'s own]')
+        str | None, flag(help='The token or label to restore, such as " Mary".  [default: the clean text\'s top one]')
     ] = None,
-    against: Annotated[str | None, flag(help="Its rival.  [default: the corrupt text's own]")] = None,
-    at: Annotated[str, Option(help="heads, attention, feed_forward or residual.")] = "heads",
-    kind: Annotated[str | None, flag(help="For an encoder-decoder: encoder, decoder or cross.")] = None,
-    position: Annotated[int | None, flag(help="Where the answer is predicted.  [default: the end, or a mask]")] = None,
-    target: Annotated[str | None, flag(help="What an encoder-decoder has written before the answer.")] = None,
+    against: Annotated[
+        str | None, flag(help="The token or label to compare it with.  [default: the corrupt text's top one]")
+    ] = None,
+    at: Annotated[str, Option(help="Which activations to copy: heads, attention, feed_forward or residual.")] = "heads",
+    kind: Annotated[
+        str | None, flag(help="Which of an encoder-decoder's attention: encoder, decoder or cross.")
+    ] = None,
+    position: Annotated[
+        int | None, flag(help="The position at which the answer is predicted.  [default: the last, or the first mask]")
+    ] = None,
+    target: Annotated[
+        str | None, flag(help="For an encoder-decoder, the output text that comes before the answer.")
+    ] = None,
 ) -> None:
-    """Find the heads or layers that carry an answer, by copying their activations from one run into another."""
+    """Find the heads or layers that carry an answer, by activation patching.
+
+    The model runs on the corrupt text many times, each with one activation copied from its run on the clean text.
+    An effect of 1 means that this activation alone restores the clean answer, and 0 that it changes nothing. The
+    default models are those of `mirada look`. --out may be .html, .png, .svg or .json.
+
+    Examples:
+      mirada patch "The capital of France is" "The capital of Italy is" --answer " Paris" --against " Rome"
+    """
     saves_view(output)
     loaded, language = _load(model, clean, target), label_language(model.language)
     found = loaded.patch(clean, corrupt, answer, against, at=at, kind=kind, position=position, target=target)
@@ -228,15 +277,24 @@ def patch(
 
 def tokenize(
     output: OutputFlags,
-    text: Annotated[str | None, Argument(help="[default: --input, or standard input]", show_default=False)] = None,
+    text: Annotated[
+        str | None, Argument(help="The text to split.  [default: --input, or standard input]", show_default=False)
+    ] = None,
     model: Annotated[
-        list[str] | None, flag("--model", "-m", help="A Hub name, a folder or gpt-4. May be repeated.  [default: gpt2]")
+        list[str] | None,
+        flag("--model", "-m", help="A Hub name, a folder or gpt-4. Repeat it to compare tokenizers.  [default: gpt2]"),
     ] = None,
     input: InputFile = None,
     merges: Annotated[bool, flag("--merges", help="Show the byte-pair merges that build each word.")] = False,
-    language: Annotated[str | None, flag(help="en, es or ca, for the labels of a page.")] = None,
+    language: Annotated[str | None, flag(help="The language of a saved page's labels: en, es or ca.")] = None,
 ) -> None:
-    """Show a text's tokens and their ids. Only tokenizers are downloaded, not weights."""
+    """Show a text's tokens and their ids.
+
+    This downloads only the tokenizer, not the model's weights.
+
+    Examples:
+      mirada tokenize "intel·ligència artificial" -m gpt2 -m FacebookAI/xlm-roberta-base
+    """
     saves_view(output)
     text = one_text(text, input)
     from mirada.views import tokens
@@ -252,13 +310,21 @@ def tokenize(
 
 def lab(
     model: ModelFlags,
-    port: Annotated[int, Option(min=0, max=65535, help="0 is any that is free.")] = USUAL_PORT,
-    open: Annotated[bool | None, flag(help="Open the page in a browser.  [default: from a terminal]")] = None,
+    port: Annotated[int, Option(min=0, max=65535, help="The port to listen on; 0 takes any free one.")] = USUAL_PORT,
+    open: Annotated[bool | None, flag(help="Open the lab in a browser.  [default: if run from a terminal]")] = None,
     keep_token: Annotated[
-        bool, flag("--keep-token", help="Reuse one token, so that bookmarks outlast a restart.")
+        bool, flag("--keep-token", help="Keep the same access token at each start, so that bookmarks go on working.")
     ] = False,
 ) -> None:
-    """Serve a page, to you only, where every view follows the model, text and sliders that you choose."""
+    """Explore a model in your browser, with every view updated as you type.
+
+    The lab starts with GPT-2, and you can load another model from the page. It listens only on this machine, at an
+    address with a secret token, which it prints. --language sets the language of the labels.
+
+    Examples:
+      mirada lab
+      mirada lab -m google-bert/bert-base-multilingual-cased --language ca
+    """
     from mirada.engine.placement import Placement
     from mirada.lab import kept_token, lab_application, opened_in_browser
     from mirada.server import TokenAccess, exit_soon, serve

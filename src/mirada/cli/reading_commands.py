@@ -21,7 +21,7 @@ Second = Annotated[str | None, Argument(help="The second text of a pair.", show_
 SecondColumn = Annotated[str | None, flag(help="The column with the second text of each pair.")]
 Prompt = Annotated[
     str | None,
-    flag(help='Goes before each text: one of the model\'s by name, such as query, or a text such as "query: ".'),
+    flag(help='A prefix for each text, such as "query: ", or the name of one of the model\'s own prompts.'),
 ]
 FIRST_NAMES, SECOND_NAMES = ("sentence1", "text1", "premise", "a"), ("sentence2", "text2", "hypothesis", "b")
 MOST_LABELS = 100_000  # each takes two columns of a table
@@ -59,15 +59,30 @@ def classify(
     model: ModelFlags,
     text: Annotated[str | None, Argument(help="A text, or a picture's path.", show_default=False)] = None,
     second: Second = None,
-    labels: Annotated[list[str] | None, flag(help="Your own labels, with commas between (zero-shot).")] = None,
-    hypothesis: Annotated[str | None, flag(help='The claim tested for each label, as in "It is about {}."')] = None,
-    multi_label: Annotated[bool | None, flag("--multi-label", help="Score each label by itself.")] = None,
-    top: Annotated[int | None, flag(help="Labels to give.  [default: 5, or 1 for each row]")] = None,
+    labels: Annotated[
+        list[str] | None, flag(help="Your own labels, separated by commas (zero-shot classification).")
+    ] = None,
+    hypothesis: Annotated[
+        str | None, flag(help='With --labels, the sentence to test for each label, as in "It is about {}."')
+    ] = None,
+    multi_label: Annotated[
+        bool | None, flag("--multi-label", help="Score each label independently, so that several can apply.")
+    ] = None,
+    top: Annotated[int | None, flag(help="How many labels to give.  [default: 5, or 1 for a table's row]")] = None,
     second_column: SecondColumn = None,
     truncate: Truncate = False,
     explain: Explain = False,
 ) -> None:
-    """Label a text, a pair of texts or a picture. The default for text is sentiment."""
+    """Label a text, a pair of texts or a picture.
+
+    By default a text gets its sentiment, and a picture its ImageNet class. For other labels, pass --labels or name
+    a model.
+
+    Examples:
+      mirada classify "I love this kettle"
+      mirada classify "Where is my parcel?" --labels delivery,billing,other
+      mirada classify --input reviews.xlsx --column text --out labelled.xlsx
+    """
     names = [name.strip() for group in labels for name in group.split(",")] if labels else None
     if explain:
         options = {"labels": names, "hypothesis": hypothesis}
@@ -111,7 +126,14 @@ def _applying(ranked: Any) -> list[Any]:
 def entities(
     inputs: InputFlags, output: OutputFlags, model: ModelFlags, text: Text = None, explain: Explain = False
 ) -> None:
-    """Find the names of people, places and organisations."""
+    """Find the names of people, places and organisations in a text.
+
+    Each is listed with its type, its character offsets and its score.
+
+    Examples:
+      mirada entities "Ada Lovelace lived in London."
+      mirada entities --input export.csv --out labelled.csv
+    """
     if explain:
         return show_attribution("entities", inputs, output, model, [text])
 
@@ -133,18 +155,31 @@ def answer(
     inputs: InputFlags,
     output: OutputFlags,
     model: ModelFlags,
-    question: Annotated[str | None, Argument(help="[default: each row's own]", show_default=False)] = None,
+    question: Annotated[
+        str | None, Argument(help="The question.  [default: the question column of --input]", show_default=False)
+    ] = None,
     text: Annotated[str | None, Argument(help="The text to answer from.", show_default=False)] = None,
-    context: Annotated[str | None, flag(help="The same, as a flag.")] = None,
+    context: Annotated[str | None, flag(help="The text to answer from, in place of the second argument.")] = None,
     question_column: Annotated[str | None, flag(help="The column with each row's question.")] = None,
-    top: Annotated[int, flag(help="Answers to show.")] = 1,
-    index: Annotated[Path | None, flag(help="Answer from this index's nearest passages, and name the source.")] = None,
-    passages: Annotated[int | None, flag(help="Passages of the index to read.  [default: 3]")] = None,
+    top: Annotated[int, flag(help="How many answers to show.  [default: 1]")] = 1,
+    index: Annotated[
+        Path | None, flag(help="Answer from the passages of this file, made by `mirada index`, and name the source.")
+    ] = None,
+    passages: Annotated[int | None, flag(help="How many passages of --index to read.  [default: 3]")] = None,
     rerank: Rerank = False,
     reranker: Reranker = None,
     explain: Explain = False,
 ) -> None:
-    """Answer a question from a text. A plain text file is one text, unless you pass --lines."""
+    """Answer a question from a text, a document or an index.
+
+    The default models quote their answer from the text. A chat model, named with --model, writes its own. A text
+    file, PDF or docx file is one text, unless you pass --lines.
+
+    Examples:
+      mirada answer "Who built it?" "The bridge was built by a local firm in 1921."
+      mirada answer "How long is the guarantee?" --input kettle.pdf
+      mirada answer "How long is the guarantee?" --index manuals.index
+    """
     context = text if context is None else context
     searching: dict[str, Any] = {"passages": passages} if passages is not None else {}
     searching |= {"rerank": reranker or rerank} if reranker or rerank else {}
@@ -186,9 +221,13 @@ def fill_mask(
     output: OutputFlags,
     model: ModelFlags,
     text: Text = None,
-    top: Annotated[int, flag(help="Candidates for each mask.  [default: 5]")] = 5,
+    top: Annotated[int, flag(help="How many candidates to give for each mask.  [default: 5]")] = 5,
 ) -> None:
-    """Suggest words, or amino acids, for each <mask> or [MASK]."""
+    """Suggest words, or amino acids, for each <mask> or [MASK] in a text.
+
+    Examples:
+      mirada fill-mask "The capital of France is <mask>."
+    """
 
     def cells(masks: Any) -> list[Any]:
         candidates = [[{"label": label, "score": round(score, DIGITS)} for label, score in ranked] for ranked in masks]
@@ -203,7 +242,14 @@ def fill_mask(
 
 
 def perplexity(inputs: InputFlags, output: OutputFlags, model: ModelFlags, text: Text = None) -> None:
-    """How surprised a language model is by a text. A plain text file is one text, unless you pass --lines."""
+    """Measure a language model's perplexity on a text.
+
+    Lower means that the model predicts the text better. A text file, PDF or docx file is one text, unless you pass
+    --lines.
+
+    Examples:
+      mirada perplexity --input article.txt -m openai-community/gpt2
+    """
     prepare = prepared(model, "perplexity", lambda loaded, texts: loaded.perplexity(texts))
     task = number_task([text_column(inputs)], prepare, "perplexity")
     task.whole = True
@@ -220,7 +266,15 @@ def similarity(
     truncate: Truncate = False,
     prompt: Prompt = None,
 ) -> None:
-    """How alike two texts or two pictures are, or how well the second answers the first."""
+    """Score how alike two texts or two pictures are.
+
+    The score is usually the cosine of their embeddings. With a cross-encoder as --model, it says how well the
+    second text answers the first.
+
+    Examples:
+      mirada similarity "A cat sleeps." "A kitten naps."
+      mirada similarity --input pairs.csv --column question --second-column reply
+    """
     prepare = prepared(
         model, "similarity", lambda loaded, a, b: loaded.similarity(a, b, truncate=truncate, prompt=prompt)
     )
@@ -238,7 +292,11 @@ def next_sentence(
     second_column: SecondColumn = None,
     truncate: Truncate = False,
 ) -> None:
-    """The probability that the second text follows the first."""
+    """Give BERT's probability that the second text follows the first.
+
+    Examples:
+      mirada next-sentence "She opened the door." "The room was dark."
+    """
     prepare = prepared(model, "next_sentence", lambda loaded, a, b: loaded.next_sentence(a, b, truncate=truncate))
     run_task(number_task(pair_columns(inputs, second_column), prepare, "follows"), _both(first, second), inputs, output)
 

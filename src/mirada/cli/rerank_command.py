@@ -21,15 +21,21 @@ def rerank(
     inputs: InputFlags,
     output: OutputFlags,
     model: ModelFlags,
-    query: Annotated[str, Argument(help="What is looked for.", show_default=False)],
+    query: Annotated[str, Argument(help="The question or the search terms.", show_default=False)],
     documents: Annotated[
-        list[str] | None, Argument(help="[default: the rows of --input, or standard input]", show_default=False)
+        list[str] | None,
+        Argument(help="The texts to sort.  [default: the rows of --input, or standard input]", show_default=False),
     ] = None,
-    top: Annotated[int, flag(help="Documents to keep.  [default: all]")] = 0,
+    top: Annotated[int, flag(help="How many documents to keep.  [default: all]")] = 0,
     truncate: Truncate = False,
-    prompt: Annotated[str | None, flag(help="The instruction, for a model that takes one.")] = None,
+    prompt: Annotated[str | None, flag(help="The instruction, for a reranker that takes one.")] = None,
 ) -> None:
-    """Put documents in the order in which they answer a query."""
+    """Sort documents by how well they answer a query, with a cross-encoder.
+
+    Examples:
+      mirada rerank "How many people live in Berlin?" "Berlin has many museums." "Berlin has 3.5 million inhabitants."
+      mirada rerank "When do I get my money back?" --input faq.csv --top 3
+    """
     if not query.strip():
         raise InputError("The query is empty")
     best = best_first("score", top)

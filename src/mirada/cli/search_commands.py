@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from typer import Argument, Exit
 
@@ -21,50 +21,75 @@ from mirada.tables.columns import unique
 if TYPE_CHECKING:
     from mirada.retrieval.searching import Hit, Index
 
-Rerank = Annotated[bool, flag("--rerank", help="Have a cross-encoder choose among the nearest passages.")]
-Reranker = Annotated[str | None, flag(help="That cross-encoder; implies --rerank.  [default: by language]")]
+Rerank = Annotated[
+    bool, flag("--rerank", help="Sort the nearest passages again with a cross-encoder: slower, but more accurate.")
+]
+Reranker = Annotated[str | None, flag(help="The cross-encoder to use. Implies --rerank.  [default: by language]")]
 QUERY_NAMES = ("query", "question", "consulta", "pregunta")
 DIGITS = 6
 
 
 @dataclass
 class IndexModelFlags:
+    heading: ClassVar = "Model"
     model: Annotated[
-        str | None, flag("--model", "-m", help="The embedding model.  [default: the index's, or by language]")
+        str | None,
+        flag("--model", "-m", help="The embedding model.  [default: the index's; for a new index, by language]"),
     ] = None
-    language: Annotated[str | None, flag(help="The language, for default models.  [default: detected]")] = None
-    precision: Annotated[str | None, flag(help="float32, int8 or int4.  [default: the index's, or float32]")] = None
+    language: Annotated[
+        str | None, flag(help="The language that picks the default models, such as en, es or ca.  [default: detected]")
+    ] = None
+    precision: Annotated[
+        str | None, flag(help="float32 is exact; int8 and int4 are faster.  [default: the index's, or float32]")
+    ] = None
     device: Device = "auto"
     threads: Threads = None
 
 
 @dataclass
 class LayoutFlags:
-    column: Annotated[str | None, flag(help="The name or number of a table's column to index.")] = None
-    format: Annotated[str | None, flag(help="The source's format, if its ending doesn't say.")] = None
+    heading: ClassVar = "Reading the source"
+    column: Annotated[str | None, flag(help="The column of a table to index, by name or by number from 1.")] = None
+    format: Annotated[
+        str | None, flag(help="The source's format, such as csv or text.  [default: from its suffix]")
+    ] = None
     encoding: Annotated[str | None, flag(help="The encoding of text files.  [default: utf-8]")] = None
-    sheet: Annotated[str | None, flag(help="The sheet of a workbook.")] = None
-    header: Annotated[bool | None, flag("--header/--no-header", help="Whether a table's first row has names.")] = None
-    lines: Annotated[bool | None, flag("--lines/--paragraphs", help="What a passage is in plain text.")] = None
+    sheet: Annotated[str | None, flag(help="The sheet of an xlsx workbook, by name or number.")] = None
+    header: Annotated[
+        bool | None, flag("--header/--no-header", help="Whether a table's first row holds column names.")
+    ] = None
+    lines: Annotated[
+        bool | None,
+        flag("--lines/--paragraphs", help="Index a text file by lines, or by paragraphs.  [default: guessed]"),
+    ] = None
 
 
 def index(
     layout: LayoutFlags,
     model: IndexModelFlags,
     source: Annotated[Path, Argument(help="A folder of documents, a document or a table.", show_default=False)],
-    out: Annotated[Path, flag("--out", "-o", help="The index: one file, which is made or brought up to date.")],
+    out: Annotated[Path, flag("--out", "-o", help="The index file to create or update.")],
     overwrite: Annotated[
-        bool, flag("--overwrite", help="Replace --out even if it has another source or model.")
+        bool, flag("--overwrite", help="Replace --out even if it was made from another source or with another model.")
     ] = False,
-    json: Annotated[bool, flag("--json", help="Write what was done as JSON.")] = False,
+    json: Annotated[bool, flag("--json", help="Print the summary as JSON.")] = False,
     revision: Annotated[str | None, flag(help="The model's branch, tag or commit on the Hub.")] = None,
-    query_prompt: Annotated[str | None, flag(help="Goes before each query.  [default: the model's]")] = None,
-    document_prompt: Annotated[str | None, flag(help="Goes before each passage.  [default: the model's]")] = None,
+    query_prompt: Annotated[str | None, flag(help="A prefix for each query.  [default: the model's]")] = None,
+    document_prompt: Annotated[str | None, flag(help="A prefix for each passage.  [default: the model's]")] = None,
     truncate: Annotated[
         bool | None, flag("--truncate", help="Keep a long row or paragraph as one passage, and read only its start.")
     ] = None,
 ) -> None:
-    """Embed documents or a table's rows once, for `mirada search`. Run it again to add what has changed."""
+    """Make a searchable index of a folder of documents, a document or a table.
+
+    A folder's PDF, docx, text and Markdown files are read, with those of its subfolders. Text that is not in
+    English gets a multilingual model. Run the same command again to bring the index up to date, or to continue
+    after an interruption. Then use `mirada search` or `mirada answer --index`.
+
+    Examples:
+      mirada index manuals --out manuals.index
+      mirada index faq.csv --column answer --out faq.index --precision int8
+    """
     if not out.exists():  # an update may find that it needs no model
         model_loader()
     from mirada.retrieval.indexing import index as make
@@ -94,13 +119,24 @@ def search(
     output: OutputFlags,
     model: IndexModelFlags,
     index: Annotated[Path, Argument(help="A file made by `mirada index`.", show_default=False)],
-    query: Annotated[str | None, Argument(help="[default: each row of --input]", show_default=False)] = None,
-    top: Annotated[int, flag(help="Passages to show.  [default: 10]")] = 10,
+    query: Annotated[
+        str | None, Argument(help="What to look for.  [default: each row of --input]", show_default=False)
+    ] = None,
+    top: Annotated[int, flag(help="How many passages to show.  [default: 10]")] = 10,
     rerank: Rerank = False,
     reranker: Reranker = None,
-    candidates: Annotated[int, flag(help="Passages for the reranker to choose among.  [default: 30]")] = 30,
+    candidates: Annotated[
+        int, flag(help="With --rerank, how many of the nearest passages to sort again.  [default: 30]")
+    ] = 30,
 ) -> None:
-    """Find the passages of an index that are nearest in meaning to a query."""
+    """Find the passages of an index that are nearest in meaning to a query.
+
+    Each is shown with its score, its file, and its page or line. Make the index first, with `mirada index`.
+
+    Examples:
+      mirada search manuals.index "How do I remove limescale?" --top 3
+      mirada search manuals.index --input queries.csv --out hits.csv --rerank
+    """
     with _opened(index, **vars(model)) as opened:
 
         def find(queries: Any) -> Any:

@@ -17,9 +17,17 @@ def segment(
     output: OutputFlags,
     model: ModelFlags,
     image: Annotated[str | None, Argument(help="A picture's path.  [default: --input]", show_default=False)] = None,
-    draw: Annotated[Path | None, flag(help="Draw the mask, in this picture file or, for many, this folder.")] = None,
+    draw: Annotated[
+        Path | None, flag(help="Save the picture with its mask drawn on it here; for many pictures, name a folder.")
+    ] = None,
 ) -> None:
-    """Label each pixel of a picture, with a model from `mirada train segment`."""
+    """Label each pixel of a picture, with a model from `mirada train segment`.
+
+    This prints each label's share of the picture.
+
+    Examples:
+      mirada segment cat.png -m my-model --draw mask.png
+    """
     drawings = Drawings(draw, image, inputs, output)
 
     def shares(loaded: Any, source: Any) -> dict[str, float]:

@@ -19,25 +19,41 @@ SWITCH_SECONDS = 0.0005  # a step takes the interpreter back dozens of times, an
 def serve(
     model: Annotated[
         list[str] | None,
-        flag("--model", "-m", help="A Hub name, a folder or a GGUF file. May be repeated.  [default: for chat]"),
+        flag("--model", "-m", help="A Hub name, a folder or a GGUF file. May be repeated.  [default: the chat model]"),
     ] = None,
-    alias: Annotated[list[str] | None, flag(help="The name that clients use. One for each --model, in order.")] = None,
-    host: Annotated[str, Option(help="The address to listen on. Any but loopback needs an API key.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 is any that is free.")] = 8000,
+    alias: Annotated[
+        list[str] | None,
+        flag(help="The name by which clients ask for a model. The first alias names the first --model, and so on."),
+    ] = None,
+    host: Annotated[
+        str, Option(help="The address to listen on. One that other machines can reach needs --api-key.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="The port to listen on; 0 takes any free one.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="MIRADA_API_KEY", help="The key that clients must send.")] = None,
     allow_origin: Annotated[
-        list[str] | None, flag(help="A site whose pages may call the API, as in https://example.org. May be repeated.")
+        list[str] | None,
+        flag(help="A site whose web pages may call the API, such as http://localhost:3000. May be repeated."),
     ] = None,
     shutdown_timeout: Annotated[
-        int, Option(min=0, max=86_400, help="The seconds that running requests get after SIGTERM or Ctrl-C.")
+        int, Option(min=0, max=86_400, help="Seconds that running requests get to finish after SIGTERM or Ctrl-C.")
     ] = SHUTDOWN_SECONDS,
-    language: Annotated[str | None, flag(help="en, es or ca, for the default model.  [default: en]")] = None,
+    language: Annotated[
+        str | None, flag(help="The language that picks the default model: en, es or ca.  [default: en]")
+    ] = None,
     precision: Precision = "float32",
     device: Device = "auto",
     threads: Threads = None,
     draft: Draft = "auto",
 ) -> None:
-    """Serve models over an OpenAI-compatible API."""
+    """Serve models over an OpenAI-compatible API.
+
+    Give a client the base URL http://127.0.0.1:8000/v1. All the models are loaded at the start, and a request can
+    name only those. The second example stands in for ollama behind an OpenAI client.
+
+    Examples:
+      mirada serve
+      mirada serve -m HuggingFaceTB/SmolLM2-1.7B-Instruct --precision int4 --alias smollm2 --port 11434
+    """
     from mirada.inputs import languages
     from mirada.machine import share_one_heap
     from mirada.server import Access, exit_soon

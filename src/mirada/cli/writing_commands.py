@@ -16,7 +16,9 @@ from mirada.cli.viewing import deliver, label_language, one_text, saves_view
 from mirada.errors import MiradaError
 from mirada.tasks.failures import all_or_raise, attempted, results_or_errors
 
-Text = Annotated[str | None, Argument(help="[default: --input, or standard input]", show_default=False)]
+Text = Annotated[
+    str | None, Argument(help="The input itself.  [default: --input, or standard input]", show_default=False)
+]
 
 
 def writing_task(
@@ -58,10 +60,20 @@ def generate(
     interventions: InterventionFlags,
     prompt: Text = None,
     explain: Annotated[
-        bool, flag("--explain", help="Show each step, and compare strategies. --out may be a page or a picture.")
+        bool,
+        flag(
+            "--explain", help="Show each step's candidate tokens, and compare strategies. --out may be .html or .png."
+        ),
     ] = False,
 ) -> None:
-    """Continue a prompt. Standard input is one prompt; --input has one in each line or row."""
+    """Continue a prompt with a language model.
+
+    All of standard input is one prompt. With --input, each line or row is a prompt.
+
+    Examples:
+      mirada generate "Once upon a time" --max-new-tokens 40 --temperature 0.7
+      mirada generate "The meaning of life is" -m openai-community/gpt2 --explain
+    """
     options = decoding.options() | interventions.options()
     if explain:
         return _explain(inputs, output, model, options, prompt)
@@ -107,12 +119,23 @@ def translate(
     model: ModelFlags,
     decoding: DecodingFlags,
     text: Text = None,
-    source: Annotated[str | None, flag("--source", "--from", help="The text's language.  [default: detected]")] = None,
+    source: Annotated[
+        str | None, flag("--source", "--from", help="The language to translate from.  [default: detected]")
+    ] = None,
     target: Annotated[
-        str | None, flag("--target", "--to", help="Such as de, pt_BR or zh_Hant.  [default: en, or the model's own]")
+        str | None,
+        flag("--target", "--to", help="The language to write, such as de or pt_BR.  [default: en, or the model's own]"),
     ] = None,
 ) -> None:
-    """Translate every sentence, keeping line breaks. Lines that wrap a sentence are read as one, unless --lines."""
+    """Translate a text, a document or a column of a table.
+
+    Line breaks, URLs, tags and placeholders come through unchanged. A sentence that is wrapped over several lines
+    is translated whole; pass --lines to translate each line by itself.
+
+    Examples:
+      mirada translate "The house is small." --to de
+      mirada translate --input survey.xlsx --column Opinión --out english.xlsx
+    """
 
     def call(loaded: Any, texts: list[str], **options: Any) -> Any:
         return loaded.translate(texts, source, target, **options)
@@ -139,7 +162,14 @@ def summarize(
     text: Text = None,
     truncate: Truncate = False,
 ) -> None:
-    """Summarise a text. A plain text file is one text, unless you pass --lines."""
+    """Summarise a text or a document.
+
+    A text that is too long for the model is cut into parts, and each part gets a paragraph of the summary. A text
+    file, PDF or docx file is one text, unless you pass --lines.
+
+    Examples:
+      mirada summarize --input report.pdf
+    """
 
     def call(loaded: Any, texts: list[str], **options: Any) -> Any:
         return loaded.summarize(texts, truncate=truncate, **options)
