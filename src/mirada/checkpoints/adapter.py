@@ -74,6 +74,8 @@ class Merger:
     def __init__(self, adapter: AdapterFolder, config: Config, base: TensorFiles) -> None:
         self._adapter, self._config, self._base, self._own = adapter, config, base, LoraTensors(adapter)
         self.has_new_head = self._choose_head()
+        changes = adapter.config_changes
+        config.values = {k: v for k, v in (config.values | changes).items() if v is not None or k not in changes}
 
     def merged(self, describe: Callable[[], ModelSpec]) -> MergedTensors:
         """`describe` builds the network of the config as it then is, without weights."""

@@ -22,6 +22,8 @@ HARMLESS |= {"eva_config", "corda_config", "astra_config", "loftq_config", "lora
 # The other ways to start, such as PiSSA's, also change the base model's weights, and that change isn't stored.
 STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 EMBEDDER_FILES = re.compile(r"modules\.json|sentence_|/")
+# In the auto_mapping of an adapter that Mirada trained: how its config.json differs from the base's, as in its labels.
+FORMAT, CONFIG_CHANGES = 1, "mirada_config"
 TOKEN_LISTS = ("added_tokens.json", "special_tokens_map.json")
 
 
@@ -40,6 +42,12 @@ class AdapterFolder:
         self.base_revision: str | None = self.setting("revision", str, "") or None
         if not self.base or not self.base.isprintable():
             raise self.error(f"names no base model; set base_model_name_or_path in its {ADAPTER_CONFIG}")
+        notes = self.setting("auto_mapping", dict, {})
+        self.config_changes: dict[str, Any] = notes.get(CONFIG_CHANGES, {})  # None removes a setting
+        if (found := notes.get("mirada_format", FORMAT)) != FORMAT:
+            raise self.error(f"has the mirada_format {_shown(found)}, and this Mirada reads {FORMAT}")
+        if not isinstance(self.config_changes, dict):
+            raise self.error(f"can't have {_shown(self.config_changes)} as its {CONFIG_CHANGES}")
 
     @classmethod
     def find(cls, name: str, folder: Path) -> "AdapterFolder | None":

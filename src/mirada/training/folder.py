@@ -15,6 +15,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from mirada.checkpoints.checkpoint import move_into_place
+from mirada.checkpoints.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from mirada.errors import CheckpointError, InputError
 from mirada.storage import as_path, new_file, parse_settings
 from mirada.training.settings import CHANGEABLE, FORMAT, PATHS, Settings, flag
@@ -59,6 +61,13 @@ class RunFolder:
 
     def note(self, **facts: Any) -> None:
         self._write(self.record() | facts)
+
+    def keep_candidate(self) -> None:
+        """Nothing may stay of an earlier model of the other kind, or transformers would load a mixture of the two."""
+        is_adapter = (self.candidate / ADAPTER_CONFIG).exists()
+        move_into_place(self.candidate, self.path)
+        for name in ["config.json"] if is_adapter else [ADAPTER_CONFIG, *ADAPTER_WEIGHTS]:
+            (self.path / name).unlink(missing_ok=True)
 
     def earlier_run(self, resume: bool, overwrite: bool) -> dict[str, Any] | None:
         """The record to go on from. A run that was stopped before it had one starts again."""

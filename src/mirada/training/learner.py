@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from mirada.errors import InputError
 from mirada.machine import require_memory
 from mirada.nn import Block, DotProductAttention
+from mirada.training.adapter import AdapterWriter
 from mirada.training.cluster import Cluster, whole
 from mirada.training.initial import Role, roles
 from mirada.training.lora import Adapted, adapt
@@ -45,6 +46,7 @@ class Learner:
         self._settings, self._checkpoint = objective.settings, objective.model.checkpoint
         self.network: nn.Module = objective.model.network
         self._loss = Loss(objective)
+        self._adapter: AdapterWriter | None = None
         self._arrange()
         kinds = roles(self.network)
         learning = {name: each for name, each in self.network.named_parameters() if each.requires_grad}
@@ -66,6 +68,7 @@ class Learner:
         epoch, examples = self._plan.batch_at(step)
         parts, totals = self._parts(self._objective.train.draw, examples, epoch)
         self._loss.train().zero_grad()
+        self._preview(parts, step)
         loss = torch.zeros((), device=self._cluster.device)
         for number, (samples, weight) in enumerate(parts, 1):
             self._seed(step, number)
@@ -83,8 +86,10 @@ class Learner:
         assert data
         self._loss.eval()
         batch, sums, targets = size * max(1, VALIDATION_TOKENS * data.count // data.tokens), [], []
+        batch = self._plan.batch if self._objective.contrastive else batch
         for start in range(0, data.count, batch):
             parts, totals = self._parts(data.draw, np.arange(start, min(data.count, start + batch)), 0)
+            self._preview(parts, 0)
             sums += [(self._sums(self._loss, samples) * weight).tolist() for samples, weight in parts]
             targets.append(totals.tolist())
             after_batch()
@@ -92,7 +97,7 @@ class Learner:
         return sum(self._cluster.gather([own])[0])
 
     def export(self, folder: Path) -> None:
-        """An ordinary Hugging Face folder, with any LoRA merged in. Every process has to call this."""
+        """An adapter, or an ordinary Hugging Face folder with any LoRA merged in. Every process has to call this."""
         adapted = {layer.weight: layer for layer in self.network.modules() if isinstance(layer, Adapted)}
         units = self._objective.units()
 
@@ -100,7 +105,11 @@ class Learner:
             learnt = (adapted[parameter].merged() if parameter in adapted else whole(parameter)).float().cpu()
             return learnt * units[parameter][0] + units[parameter][1] if parameter in units else learnt
 
-        if self._cluster.first:
+        if self._adapter:
+            tensors = self._adapter.tensors(value)
+            if self._cluster.first:
+                self._adapter.save(folder, tensors)
+        elif self._cluster.first:
             self._checkpoint.save(folder, value, torch.float32, overwrite=True)
         elif self._cluster.sharded:
             for _ in self._checkpoint.tensors(value):  # hands its rows to the first process
@@ -115,8 +124,10 @@ class Learner:
                 raise InputError(f"{name} works on a Transformer's blocks, and a recurrent model has none")
         for name, head in self._objective.model.heads.items():
             head.requires_grad_(name in self._objective.heads)  # one that gets no gradient would make DDP wait
+        if self._settings.saves_adapter:
+            self._adapter = AdapterWriter(self._checkpoint, self._settings.task, self._settings.lora_rank)
         if self._settings.lora_rank:
-            adapt(self.network, self._settings.lora_rank)
+            adapt(self.network, self._settings.lora_rank, self._adapter.layers if self._adapter else None)
         dropout = self._settings.recipe.dropout
         for name, module in self.network.named_modules():
             ends_sublayer = name.endswith(("attention.dropout", "feed_forward.dropout", "output.dropout"))
@@ -169,6 +180,13 @@ class Learner:
         parts = [samples[start :: int(max(counts))] for start in range(int(max(counts)))]
         weighted = [(part, 1.0) if part else ([draw(int(examples[0]), epoch)], 0.0) for part in parts]
         return weighted, torch.tensor([float(sum(each)) for each in targets], device=cluster.device)
+
+    def _preview(self, parts: list[tuple[list[Sample], float]], step: int) -> None:
+        def run(number: int) -> Tensor:
+            self._seed(step, number + 1)  # the same dropout as when the part runs again
+            return self._sums(self._loss, parts[number][0])
+
+        self._objective.preview(parts, run, self._cluster)
 
     def _sums(self, loss: nn.Module, samples: list[Sample]) -> Tensor:
         narrow = self._settings.hardware.precision == "bfloat16"

@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from mirada.checkpoints.checkpoint import move_into_place
 from mirada.errors import TrainingError
 from mirada.tables.rows import tell
 from mirada.training.cluster import Cluster
@@ -104,7 +103,7 @@ class Loop:
                 loss = scores["valid_loss"]
                 scores.update(objective.score(folder.candidate, self._cluster.placement, loss, give_way))
             if better := objective.is_better(scores, best):
-                move_into_place(folder.candidate, folder.path)
+                folder.keep_candidate()
                 folder.note(best={"step": at.step, **scores})
             shutil.rmtree(folder.candidate, ignore_errors=True)
             if scores:

@@ -1,5 +1,7 @@
 """LoRA (Hu et al. 2021): a matrix stays as it is, and learns a change of low rank, W + B A."""
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -25,11 +27,15 @@ class Adapted(Linear):
         return whole(self.weight).float().addmm(whole(self.widen), whole(self.narrow))
 
 
-def adapt(network: nn.Module, rank: int) -> None:
-    """Every linear layer in a block gets a change to learn. Of all else, only a task's own head still learns."""
+def block_layers(network: nn.Module) -> list[str]:
+    """The paths of the linear layers in the blocks."""
+    blocks = [(path, module) for path, module in network.named_modules() if isinstance(module, Block)]
+    return [name for path, block in blocks for name, x in block.named_modules(prefix=path) if isinstance(x, Linear)]
+
+
+def adapt(network: nn.Module, rank: int, layers: list[str] | None = None) -> None:
+    """These layers, or all in the blocks, get a change to learn. Of all else, only a task's own head still learns."""
     for name, each in network.named_parameters():
         each.requires_grad &= name.startswith("heads.")
-    for block in [module for module in network.modules() if isinstance(module, Block)]:
-        for name, layer in list(block.named_modules()):
-            if isinstance(layer, Linear):
-                block.set_submodule(name, Adapted(layer, rank))
+    for path in block_layers(network) if layers is None else layers:
+        network.set_submodule(path, Adapted(cast(Linear, network.get_submodule(path)), rank))

@@ -11,7 +11,7 @@ from mirada.training.initial import Role
 from mirada.training.objectives.base import Objective
 from mirada.training.optimiser import Rule
 
-TUNING_TOKENS, TUNING_BATCHES = 512, (4, 32)  # in a step of fine-tuning
+TUNING_TOKENS = 512  # in a step of fine-tuning
 TUNING_STEPS, NEW_STEPS, MOST_EPOCHS = 600, 2000, 20  # what a run aims for, if nothing says how long it is
 MOST_UNCHECKED_EPOCHS = 3  # a language model then learns by heart, and only validation could keep the best weights
 TUNING_RATE, TUNING_WIDTH = 6e-5, 768  # wider models want less
@@ -28,7 +28,7 @@ class Plan:
         width = objective.width
         tokens = objective.step_tokens(width) if self._new else TUNING_TOKENS
         batch = 2 ** round(math.log2(max(1, tokens * data.count / data.tokens)))
-        batch = batch if self._new else int(np.clip(batch, *TUNING_BATCHES))
+        batch = batch if self._new else int(np.clip(batch, *objective.tuning_batches))
         self.examples, self.batch = data.count, min(data.count, recipe.batch_size or batch)
         self.epoch_steps = math.ceil(data.count / self.batch)
 
@@ -37,6 +37,7 @@ class Plan:
             enough = round((NEW_STEPS if self._new else TUNING_STEPS) / self.epoch_steps)
             unchecked = isinstance(objective.network, nn.GPT) and not objective.valid
             most = MOST_UNCHECKED_EPOCHS if unchecked and objective.settings.format > 1 else MOST_EPOCHS
+            most = most if self._new else min(most, objective.tuning_epochs)
             epochs = recipe.epochs or max(objective.least_epochs, min(enough, most))
             self.steps = math.ceil(epochs * self.epoch_steps)
 
@@ -44,7 +45,7 @@ class Plan:
         if self._new:
             usual = objective.muon_rate * (NEW_WIDTH / width) ** 0.5 if self._muon else 0.3 / width
         else:
-            usual = TUNING_RATE * TUNING_WIDTH / width * _pace(objective.model)
+            usual = TUNING_RATE * TUNING_WIDTH / width * _pace(objective.model) * objective.tuning_pace
             usual *= (LORA_PACE if objective.settings.lora_rank else 1) * (width**0.5 / 5 if self._muon else 1)
         self.rate = recipe.learning_rate or usual
         self._haste, self._width = self.rate / usual, width

@@ -12,7 +12,10 @@ from mirada.errors import InputError
 from mirada.evaluation.examples import Layout
 from mirada.storage import as_path
 
-TASKS = ("lm", "mlm", "denoise", "translate", "summarize", "chat", "classify", "entities", "answer", "segment")
+TASKS = (
+    *("lm", "mlm", "denoise", "translate", "summarize", "chat"),
+    *("classify", "entities", "answer", "segment", "embed"),
+)
 PRESETS = {"tiny": (2, 64), "small": (4, 128), "medium": (6, 256), "base": (12, 768), "large": (24, 1024)}
 CELLS, REWRITING = ("rnn", "lstm", "gru"), ("translate", "summarize")
 OTHER_NAMES = {"bahdanau": "additive", "luong": "general"}
@@ -42,9 +45,13 @@ class Data:
     source: Annotated[str | None, About("The language to translate from.", (), ("translate",))] = None
     target: Annotated[str | None, About("The language to translate into.", (), ("translate",))] = None
     truncate: Annotated[
-        bool | None, About("Learn only from the start of a long example.", (), ("translate", "summarize", "classify"))
+        bool | None, About("Learn only from the start of a long example.", (), (*REWRITING, "classify", "embed"))
     ] = None
     context: Annotated[int | None, About("The most tokens that are read at once.", (8, 2**16))] = None
+    query_prompt: Annotated[
+        str | None, About('What goes before a query, as in "query: ".  [default: the model\'s]', (), ("embed",))
+    ] = None
+    document_prompt: Annotated[str | None, About("What goes before a document.", (), ("embed",))] = None
     next_sentence: Annotated[bool | None, About("Learn next-sentence prediction too.", (), ("mlm",))] = None
     problem_type: Annotated[
         str | None,
@@ -103,6 +110,8 @@ class Recipe:
     label_smoothing: Annotated[float | None, About("[default: 0.1 to translate or summarize, else 0]", (0, 0.9))] = None
     lora: Annotated[bool | None, About("Learn only a low-rank change to each matrix.")] = None
     lora_rank: Annotated[int | None, About("Its rank.  [default: 16]", (1, 4096))] = None
+    adapter: Annotated[bool | None, About("Use LoRA, and save only its change, as a PEFT adapter.")] = None
+    temperature: Annotated[float | None, About("Divides the cosines.  [default: 0.05]", (1e-3, 10), ("embed",))] = None
     seed: Annotated[int | None, About("[default: 0]", (0, 2**63 - 1))] = None
     validate_every: Annotated[int | None, About("Steps.  [default: by what validation costs]", (1, 10**12))] = None
 
@@ -148,7 +157,10 @@ class Settings:
         self.hardware: Hardware = _group(Hardware, values)
         self.layout: Layout = _group(Layout, values)
         self.seed = self.recipe.seed or 0
-        self.lora_rank = self.recipe.lora_rank or (16 if self.recipe.lora else 0)
+        self.lora_rank = self.recipe.lora_rank or (16 if self.recipe.lora or self.recipe.adapter else 0)
+        # A change that was learnt over rounded weights has no exact matrix to be merged into.
+        rounded = self.hardware.precision in ("int8", "int4")
+        self.saves_adapter = bool(self.lora_rank and (self.recipe.adapter or rounded))
         self._check_together()
 
     @property
@@ -184,7 +196,7 @@ class Settings:
     def _check_together(self) -> None:
         shaping = [field.name for field in fields(Shape)]
         clashes = [("steps", "epochs"), ("valid", "hold_out"), *(("model", name) for name in shaping)]
-        clashes += [(lora, name) for lora in ("lora", "lora_rank") for name in shaping]
+        clashes += [(lora, name) for lora in ("lora", "lora_rank", "adapter") for name in shaping]
         for first, second in clashes:
             if first in self.given and second in self.given:
                 reason = f", since {flag(second)} describes a new model" if second in shaping else ""

@@ -22,6 +22,7 @@ from mirada.evaluation.labels import SINGLE_LABEL
 from mirada.evaluation.scoring import Progress
 from mirada.storage import parse_settings
 from mirada.tasks.loaded import LoadedModel
+from mirada.training.cluster import Cluster
 from mirada.training.new_model import write_new_model
 from mirada.training.settings import Settings
 from mirada.training.unpadded import Layout, Sequences, laid_out, remove_padding
@@ -63,6 +64,8 @@ class Objective(ABC):
     label_smoothing, least_epochs, muon_rate = 0.0, 2, 0.02
     global_tokens = 0  # of sparse attention, unless the user says: those that must see the whole text
     validation_effort = 1  # in forward passes over the validation data
+    contrastive = False  # whether a step's examples are each other's wrong answers, so that its size changes the loss
+    tuning_pace, tuning_epochs, tuning_batches = 1.0, 20, (4, 32)  # times the usual rate; at most; least and most
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -114,6 +117,11 @@ class Objective(ABC):
     def targets(self, samples: Sequence[Sample]) -> list[int]:
         """How many predictions each term of the loss sums over."""
         return [sum(len(sample.labels) for sample in samples)]
+
+    def preview(  # noqa: B027 (few need it)
+        self, parts: list[tuple[list[Sample], float]], run: Callable[[int], Tensor], cluster: Cluster
+    ) -> None:
+        """Sees this process's parts of a step, with their weights. `run` calls `loss` on one, by its number."""
 
     def loss(self, samples: Sequence[Sample]) -> Tensor:
         """The terms of the loss, each summed over its predictions."""

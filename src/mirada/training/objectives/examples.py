@@ -29,6 +29,7 @@ LANGUAGE_SAMPLE = 50
 
 class OnExamples(Objective):
     validation_effort = 2
+    scored_as: str | None = None  # the task of `mirada evaluate`, if it has another name
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -80,10 +81,13 @@ class OnExamples(Objective):
     def score(self, folder: Path, placement: Placement, loss: float, progress: Progress) -> dict[str, Any]:
         if not self.is_scored:
             return {}
-        in_float32 = Placement.choose(device=str(placement.device), threads=placement.threads)
-        model = Model(Named(LoadedModel(Checkpoint(folder), in_float32, temporary=True)))
+        model = Model(Named(LoadedModel(Checkpoint(folder), placement, temporary=True)))
         scores = evaluation.score(
-            model, self.settings.task, self.valid_examples, progress=progress, **self.scoring_options()
+            model,
+            self.scored_as or self.settings.task,
+            self.valid_examples,
+            progress=progress,
+            **self.scoring_options(),
         )
         return {name: value for name, value in scores.items() if name not in ("task", "model", "examples")}
 
