@@ -147,7 +147,7 @@ class Learner:
             data, network = self._objective.train, self._objective.network
             scores = data.tokens // data.count if network.attention in ("additive", "concat") else 0
             vectors = network.layers * KEPT_BY_A_CELL + 3 * scores
-        logits = 0 if self._objective.heads else len(self._objective.network.head.weight)
+        logits = 0 if self._objective.heads or self._objective.contrastive else len(self._objective.network.head.weight)
         return 4 * (vectors * self._objective.width + KEPT_BY_THE_LOSS * logits)
 
     def _fill(self, kinds: dict[str, Role]) -> None:
