@@ -34,10 +34,10 @@ class Plan:
 
         self.steps, self.seconds = recipe.steps, recipe.max_seconds
         if recipe.epochs or not (self.steps or self.seconds):
-            enough = round((NEW_STEPS if self._new else TUNING_STEPS) / self.epoch_steps)
+            aim = objective.tuning_steps if objective.settings.format > 1 else None
+            enough = round((NEW_STEPS if self._new else aim or TUNING_STEPS) / self.epoch_steps)
             unchecked = isinstance(objective.network, nn.GPT) and not objective.valid
             most = MOST_UNCHECKED_EPOCHS if unchecked and objective.settings.format > 1 else MOST_EPOCHS
-            most = most if self._new else min(most, objective.tuning_epochs)
             epochs = recipe.epochs or max(objective.least_epochs, min(enough, most))
             self.steps = math.ceil(epochs * self.epoch_steps)
 

@@ -28,6 +28,7 @@ BEYOND_TEXT = ("tool_calls", *REASONING)  # what else an assistant may write
 
 class Chat(OnExamples):
     family, tunable, muon_rate, validation_effort = "llama", DECODERS, 0.04, 1
+    tuning_steps = 100  # in more, it learns a small set by heart
 
     def read(self, path: Path) -> list[Example]:
         return read_conversations(path, self.settings.layout)
