@@ -10,7 +10,8 @@ from mirada.efficient_attention import AttentionConfig, Mask
 from mirada.engine.recurrent import RecurrentRunner
 from mirada.errors import CheckpointError, InputError
 from mirada.interpret.lens import Lens
-from mirada.interpret.trace import States, Trace
+from mirada.interpret.trace import Trace
+from mirada.interpret.trace_arrays import States
 from mirada.interpret.trace_input import trace_input
 from mirada.machine import require_memory
 from mirada.nn.recurrent import AdditiveAttention

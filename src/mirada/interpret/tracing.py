@@ -17,7 +17,8 @@ from mirada.interpret.lens import Lens
 from mirada.interpret.recorder import record_activations
 from mirada.interpret.sites import Kind
 from mirada.interpret.sublayers import Sublayers
-from mirada.interpret.trace import States, Trace
+from mirada.interpret.trace import Trace
+from mirada.interpret.trace_arrays import States
 from mirada.interpret.trace_input import TraceInput, trace_input
 from mirada.machine import require_memory
 from mirada.nn import DisentangledAttention, MultiHeadAttention

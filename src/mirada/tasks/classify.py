@@ -50,6 +50,15 @@ def classify(model: LoadedModel, inputs: list[Any], multi_label: bool | None, tr
     return [[] if is_blank(each) else _ranked(model.labels, next(rows)) for each in inputs]
 
 
+def check_hypothesis(hypothesis: str | None, labels: Any) -> None:
+    if hypothesis is not None and labels is None:
+        raise InputError("hypothesis needs labels to put in it; to test one claim, classify the pair of texts")
+
+
+def hypothesis_for(language: str | None, given: str | None) -> str:
+    return HYPOTHESES.get(language or "en", HYPOTHESES["en"]) if given is None else given
+
+
 def zero_shot(
     model: LoadedModel, texts: list[Any], labels: Any, hypothesis: str, multi_label: bool | None, truncate: bool
 ) -> list[list[Label]]:
