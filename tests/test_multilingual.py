@@ -291,6 +291,14 @@ def test_every_pair_of_the_common_languages_has_a_default():
     assert all(name == catalogue.M2M100 or name.startswith("Helsinki-NLP/") for name in chosen.values())
 
 
+@pytest.mark.parametrize("target", ["zh-TW", "pt_BR", "sr-Latn"])
+def test_a_variety_that_the_default_lacks_is_refused_before_its_download(monkeypatch, target):
+    monkeypatch.setattr(routing, "Checkpoint", lambda name: pytest.fail(f"{name} was loaded"))
+    for source in ("ko", None):
+        with pytest.raises(InputError, match=f"m2m100_418M.*can't be told to write {target[:2]}-"):
+            mirada.load(task="translate").translate("주전자가 늦게 도착했고 전혀 작동하지 않습니다.", source, target)
+
+
 def test_the_commands_tell_the_default_both_languages(coded, monkeypatch, capsys):
     folder, checkpoint = coded("m2m100")[0], routing.Checkpoint
     monkeypatch.setattr(routing, "Checkpoint", lambda name: checkpoint({catalogue.M2M100: folder}[name]))

@@ -73,6 +73,14 @@ def language_code(model: LoadedModel, codes: LanguageCodes, language: str, side:
     return tags[max(fitting, key=lambda tag: _fit(tag, wanted))]
 
 
+def check_target(name: str, tags: list[str], target: str) -> None:
+    """For a default model whose languages are known before it is downloaded."""
+    wanted = languages.variety(target)
+    if not any(_writes(tag, wanted) for tag in tags):
+        advice = f"name another model, or set target to {wanted.language}"
+        raise InputError(f"{name}, the default for these languages, can't be told to write {wanted}; {advice}")
+
+
 def _coded_direction(model: LoadedModel, codes: LanguageCodes, source: str | None, target: str | None) -> Direction:
     reads = language_code(model, codes, source, "source") if source else codes.usual
     language, own = _language(codes.name(reads)), model.forced_code or codes.target

@@ -13,6 +13,7 @@ from mirada.engine.placement import Placement
 from mirada.errors import CheckpointError, InputError, MiradaError, ResourceError
 from mirada.inputs import languages
 from mirada.tasks.abilities import ABILITIES, require
+from mirada.tasks.directions import check_target
 from mirada.tasks.failures import all_or_raise, results_or_errors
 from mirada.tasks.loaded import LoadedModel
 from mirada.tasks.relatives import with_draft
@@ -65,12 +66,13 @@ class Defaults:
     def main(self) -> LoadedModel:
         """The model that answered last, or else the one that most likely will."""
         language = self._language or (None if self._task in catalogue.ONE_SPACE else "en")
-        target = languages.code(self.target) if self.target else ("de" if language == "en" else "en")
-        return self._latest or self._load(catalogue.default_model(self._task, language, target))
+        target = self.target or ("de" if language == "en" else "en")
+        return self._latest or self._load(_default_model(self._task, language, target))
 
     def run(self, task: str, inputs: list[Any], work: Work, source: Any = None, target: Any = None) -> Any:
         language = languages.code(source) if source else self._language
-        target = (target or self.target) and languages.code(target or self.target)
+        if target := target or self.target:
+            languages.variety(target)  # a wrong target is no fault of any one text
         if not catalogue.related(task, self._task) or (not inputs and task == "embed"):
             return Named(self.main, language).run(task, inputs, work)
         if not inputs:  # nothing says which model to load, but one that is at hand can check the options
@@ -80,7 +82,7 @@ class Defaults:
         )
         if language or pictures or task in catalogue.ONE_SPACE:
             language = language or (None if pictures else _detected(task, inputs)[0])
-            return work(self._load(catalogue.default_model(task, language, target, pictures)), inputs, language)
+            return work(self._load(_default_model(task, language, target, pictures)), inputs, language)
         return self._by_language(task, inputs, work, target)
 
     def _by_language(self, task: str, inputs: list[Any], work: Work, target: str | None) -> list[Any]:
@@ -89,7 +91,7 @@ class Defaults:
         for language in dict.fromkeys(spoken):
             places = [place for place, each in enumerate(spoken) if each == language]
             try:
-                name = catalogue.default_model(task, language, target)
+                name = _default_model(task, language, target)
                 model = self._load(name, detected=language)
             except MiradaError as error:
                 done = [error] * len(places)
@@ -125,6 +127,13 @@ class Defaults:
                     raise failure from None
             self._latest = self._models[name]
             return self._latest
+
+
+def _default_model(task: str, language: str | None, target: str | None, pictures: bool = False) -> str:
+    name = catalogue.default_model(task, language, languages.code(target) if target else None, pictures)
+    if name == catalogue.M2M100 and target:  # it has no code for a script or a region, and takes 2 GB to download
+        check_target(name, catalogue.M2M100_LANGUAGES.split(), target)
+    return name
 
 
 def _relabelled(result: Any, names: Mapping[str, str]) -> Any:
