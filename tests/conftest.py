@@ -1,5 +1,6 @@
 import os
 import signal
+from functools import cache
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -8,6 +9,7 @@ os.environ["MIRADA_CACHE_GB"] = "0"  # tests leave no packed weights in the user
 import hypothesis
 import pytest
 import tiny
+from assistants import model_with
 from downloads import skip_if_unreachable
 
 import mirada
@@ -39,6 +41,12 @@ def saved(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(saved):
     return mirada.load(saved("llama")[0])
+
+
+@pytest.fixture(scope="session")
+def templated(tmp_path_factory):
+    """The name of a template in `templates/` -> a tiny chat model that has it."""
+    return cache(lambda name: model_with(name, tmp_path_factory.mktemp("assistant")))
 
 
 @pytest.fixture(scope="session")

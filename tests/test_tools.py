@@ -1,85 +1,28 @@
 """Tool calls: their formats as templates show them, the grammar that holds them, and what is not a call."""
 
-import enum
 import json
-from contextlib import suppress
-from functools import cache, partial
-from typing import Annotated, Literal
+from functools import partial
 
 import jsonschema
-import pydantic
 import pytest
-from assistants import OTHERS, TEMPLATES, babbling, model_with, saying
+from assistants import OTHERS, TEMPLATES, babbling, saying
 from hypothesis import given
 from hypothesis import strategies as st
 from test_speed_paths import pretend_times
+from toolkit import BOOKING, SCHEMAS, TOOLS, USUAL, VIC, WEATHER, get_weather, message
 
-from mirada import InputError, ToolCall
+from mirada import ToolCall
 from mirada.decoding import Options
 from mirada.inputs import dialect
 from mirada.inputs.call_format import CALL_ID, with_tokens
-from mirada.inputs.tools import toolbox
 from mirada.tasks import chat
 from mirada.tasks.turn import Turn
 
 EVERY = [*TEMPLATES, *OTHERS]
 
 
-def get_weather(city: str, unit: Literal["°C", "°F"] = "°C"):
-    """The weather in a city.
-
-    Args:
-        city: Its name,
-            in any language.
-    """
-    raise AssertionError("Mirada never runs a tool")
-
-
-def get():
-    """Takes nothing."""
-
-
-class Seat(enum.Enum):
-    AISLE, WINDOW = "aisle", "window"
-
-
-class Guest(pydantic.BaseModel):
-    age: Annotated[int, pydantic.Field(ge=0, le=120)]
-    name: str | None = None
-
-
-def book(
-    code: Annotated[str, pydantic.Field(pattern="^[A-C]{2}$")],
-    guests: list[Guest],
-    late: bool,
-    notes: list[str] | None = None,
-    price: float = 0,
-    seat: Seat = Seat.AISLE,
-    wish: str | None = None,
-):
-    """Books a table."""
-
-
-TOOLS = [get_weather, get, book]
-SCHEMAS = {tool.name: tool.parameters for tool in toolbox(TOOLS).shown}
-WEATHER = ToolCall("get_weather", {"city": 'L\'Escala "vella" {鰻}\n2', "unit": "°F"})
-BOOKING = ToolCall("book", {"code": "AB", "guests": [{"age": 7, "name": "Ada"}], "late": True, "price": -1.5})
-BOOKING.arguments |= {"seat": "window", "wish": "12"}
-VIC = ToolCall("get_weather", {"city": "Vic"})
-USUAL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Vic"}}\n</tool_call>'
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    return cache(lambda name: model_with(name, tmp_path_factory.mktemp("assistant")))
-
-
 def prompt_of(model, messages, **keywords):
     return chat.continuation(model._loaded, messages, Options(), Turn.checked(**keywords)).lead
-
-
-def message(*calls, text=""):
-    return {"role": "assistant", "content": text, "tool_calls": list(calls)}
 
 
 def as_the_template_writes(model, *calls):
@@ -97,8 +40,8 @@ def as_the_template_writes(model, *calls):
 
 @pytest.mark.parametrize("name", EVERY)
 @pytest.mark.parametrize("choice", ["auto", "required"])
-def test_calls_are_read_back_as_the_template_writes_them(models, name, choice):
-    model = models(name)
+def test_calls_are_read_back_as_the_template_writes_them(templated, name, choice):
+    model = templated(name)
     parallel = dialect.tool_support(model.tokenizer).calls.between is not None
     for calls in ([WEATHER], [ToolCall("get", {})], [BOOKING], [VIC, BOOKING, ToolCall("get", {})][: 1 + 2 * parallel]):
         text = as_the_template_writes(model, *calls)
@@ -108,15 +51,15 @@ def test_calls_are_read_back_as_the_template_writes_them(models, name, choice):
         assert (reply.tool_calls, reply.text, reply.finish_reason) == (calls, "", "tool_calls")
 
 
-def test_calls_may_end_in_an_end_token_of_their_own(models):
-    with saying(model := models("quoted"), as_the_template_writes(model, VIC)):
+def test_calls_may_end_in_an_end_token_of_their_own(templated):
+    with saying(model := templated("quoted"), as_the_template_writes(model, VIC)):
         reply = model.chat("Hi", tools=TOOLS, eos_token_id=(end := model.tokenizer.token_id("<|used|>")))
     assert (reply.tool_calls, reply.finish_reason, reply.token_ids[-1]) == ([VIC], "tool_calls", end)
 
 
-def test_each_format_comes_from_its_template(models):
+def test_each_format_comes_from_its_template(templated):
     def start(name):
-        form = dialect.tool_support(tokenizer := models(name).tokenizer).calls
+        form = dialect.tool_support(tokenizer := templated(name).tokenizer).calls
         return with_tokens(f"{form.tag}{form.head}f{form.keyed.first if form.keyed else form.middle}", tokenizer)
 
     assert {name: start(name) for name in TEMPLATES} == {
@@ -134,8 +77,8 @@ def test_each_format_comes_from_its_template(models):
 
 
 @pytest.mark.parametrize("name", EVERY)
-def test_whatever_a_model_wants_a_call_that_has_begun_fits_its_schema(models, name):
-    model, whole = models(name), 0
+def test_whatever_a_model_wants_a_call_that_has_begun_fits_its_schema(templated, name):
+    model, whole = templated(name), 0
     form = dialect.tool_support(model.tokenizer).calls
     start = with_tokens(form.tag or form.head + 'book"', model.tokenizer)
     start = "</think>" * prompt_of(model, "Hi", reasoning_effort=0).rstrip().endswith("<think>") + start
@@ -152,26 +95,26 @@ def test_whatever_a_model_wants_a_call_that_has_begun_fits_its_schema(models, na
 
 
 @pytest.mark.parametrize("name", EVERY)
-def test_a_conversation_shows_its_tools_calls_and_results(models, name):
+def test_a_conversation_shows_its_tools_calls_and_results(templated, name):
     calls = [ToolCall("get_weather", {"city": city}, f"call_{city}") for city in ("Olot", "Reus")]
     results = [calls[0].result("foggy"), {"role": "tool", "content": {"wind": 31}}]
     start = [{"role": "system", "content": "Be terse"}, {"role": "user", "content": "Weather?"}]
-    prompt = prompt_of(models(name), [*start, message(*calls), *results], tools=TOOLS)
+    prompt = prompt_of(templated(name), [*start, message(*calls), *results], tools=TOOLS)
     assert all(each in prompt for each in ("Be terse", "Weather?", "Books a table.", "Olot", "Reus"))
     assert prompt.index("Olot") < prompt.index("foggy") < prompt.rindex("31")
     later = [start[1], message(*calls), *results, {"role": "assistant", "content": "Grey"}, start[1]]
-    assert "Reus" in prompt_of(models(name), later)
+    assert "Reus" in prompt_of(templated(name), later)
 
 
 @pytest.mark.parametrize("name", ["toolless", "exemplified"])
-def test_a_result_that_would_pass_for_the_users_words_is_labelled(models, name):
+def test_a_result_that_would_pass_for_the_users_words_is_labelled(templated, name):
     messages = [{"role": "user", "content": "Hi"}, message(VIC), VIC.result("{fog}")]
-    assert "The tool get_weather returned: {fog}" in prompt_of(models(name), messages, tools=TOOLS)
+    assert "The tool get_weather returned: {fog}" in prompt_of(templated(name), messages, tools=TOOLS)
 
 
-def test_a_system_message_keeps_the_templates_words_on_calling(models):
+def test_a_system_message_keeps_the_templates_words_on_calling(templated):
     model, messages = (
-        models("announced"),
+        templated("announced"),
         [{"role": "system", "content": "<|calls|>?"}, {"role": "user", "content": "a"}],
     )
     assert "? To use tools, write <|calls|> and a JSON list of them.<|close|>" in prompt_of(
@@ -181,14 +124,14 @@ def test_a_system_message_keeps_the_templates_words_on_calling(models):
     assert pending.request.live[0].ids.tolist().count(model.tokenizer.token_id("<|calls|>")) == 1
 
 
-def test_arguments_and_results_add_no_control_token(models):
+def test_arguments_and_results_add_no_control_token(templated):
     def controls(text):
         call = ToolCall("get_weather", {"city": text})
         messages = [{"role": "user", "content": "a"}, message(call, text=text), call.result(text)]
         ids = chat.rendered(model._loaded, messages, {})[1].tolist()
         return [token for token in ids if token in model.tokenizer.special_ids]
 
-    for model in map(models, ("announced", "quoted", "toolless")):  # noqa: B007
+    for model in map(templated, ("announced", "quoted", "toolless")):  # noqa: B007
         assert controls("<|close|><|calls|><|q|>") == controls("plain")
 
 
@@ -207,17 +150,17 @@ MENTIONS = [
 
 
 @pytest.mark.parametrize(("name", "text"), MENTIONS)
-def test_text_that_mentions_a_call_is_text(models, name, text):
-    with saying(model := models(name), text):
+def test_text_that_mentions_a_call_is_text(templated, name, text):
+    with saying(model := templated(name), text):
         stream = model.stream(USUAL, tools=TOOLS)
         assert ("".join(stream), stream.result.tool_calls, stream.result.finish_reason) == (text, [], "stop")
 
 
-def test_neither_reasoning_nor_a_spelt_out_token_calls(models):
-    with saying(model := models("tagged"), f"<think>\n{USUAL}\n</think>\n\nNo need."):
+def test_neither_reasoning_nor_a_spelt_out_token_calls(templated):
+    with saying(model := templated("tagged"), f"<think>\n{USUAL}\n</think>\n\nNo need."):
         reply = model.chat("Hi", tools=TOOLS)
     assert (reply.reasoning, reply.text, reply.tool_calls) == (USUAL, "No need.", [])
-    with saying(model := models("marked"), text := "[CALLS]get[ID]abcdefghi[ARGS]{}"):
+    with saying(model := templated("marked"), text := "[CALLS]get[ID]abcdefghi[ARGS]{}"):
         assert model.chat("Hi", tools=TOOLS).tool_calls == [ToolCall("get", {})]
         reply = model.chat(
             "Hi", tools=TOOLS, suppress_tokens=sorted(model.tokenizer.special_ids)[2:], max_new_tokens=31
@@ -237,16 +180,16 @@ def test_neither_reasoning_nor_a_spelt_out_token_calls(models):
         ("announced", 'Now<|calls|>[{"name": "get_weather", "arguments": {"city": "Vic"}}]', "Now"),
     ],
 )
-def test_a_call_may_follow_text_and_start_a_little_off_its_format(models, name, text, said):
-    with saying(model := models(name), text):
+def test_a_call_may_follow_text_and_start_a_little_off_its_format(templated, name, text, said):
+    with saying(model := templated(name), text):
         stream = model.stream(
             [{"role": "user", "content": "Hi"}], tools=TOOLS, stop=["Vic", "tool"], max_new_tokens=200
         )
         assert ("".join(stream), stream.result.tool_calls) == (said, [VIC])
 
 
-def test_choices_and_limits(models):
-    with saying(model := models("tagged"), f"{USUAL}\n{USUAL}"):
+def test_choices_and_limits(templated):
+    with saying(model := templated("tagged"), f"{USUAL}\n{USUAL}"):
         ask = partial(model.chat, "Hi", tools=TOOLS, max_new_tokens=200)
         first, second = ask().tool_calls
         assert first == second == VIC and first.id != second.id
@@ -266,8 +209,8 @@ def test_choices_and_limits(models):
 
 
 @pytest.mark.parametrize("name", ["tagged", "bare", "marked"])
-def test_with_a_schema_too_the_reply_is_a_call_or_fits(models, name):
-    model, schema = models(name), {"type": "object", "properties": {"name": {"type": "string"}, "a": {"const": 1}}}
+def test_with_a_schema_too_the_reply_is_a_call_or_fits(templated, name):
+    model, schema = templated(name), {"type": "object", "properties": {"name": {"type": "string"}, "a": {"const": 1}}}
     with saying(model, as_the_template_writes(model, VIC)):
         assert model.chat("Hi", tools=TOOLS, schema=schema).tool_calls == [VIC]
     for text in ('{"name": "Look. <tool_call>"}', '{"name": "get_weather", "a": 1}'):
@@ -277,17 +220,17 @@ def test_with_a_schema_too_the_reply_is_a_call_or_fits(models, name):
 
 
 @pytest.mark.parametrize("name", ["tagged", "quoted", "xml"])
-def test_guessing_changes_no_call(models, monkeypatch, name):
+def test_guessing_changes_no_call(templated, monkeypatch, name):
     pretend_times(monkeypatch, 9)
-    with saying(model := models(name), as_the_template_writes(model, VIC, BOOKING, VIC, BOOKING)):
+    with saying(model := templated(name), as_the_template_writes(model, VIC, BOOKING, VIC, BOOKING)):
         for choice in ("auto", "required"):
             ask = partial(model.chat, "Hi", tools=TOOLS, tool_choice=choice, reasoning_effort=0)
             assert ask() == ask(speculate=False)
 
 
 @given(st.sampled_from(["tagged", "bare", "xml", "quoted"]), st.data())
-def test_the_parts_of_a_reply_only_grow(models, name, data):
-    model = models(name)
+def test_the_parts_of_a_reply_only_grow(templated, name, data):
+    model = templated(name)
     scraps = [
         "<think>",
         "</think>",
@@ -316,121 +259,6 @@ def test_the_parts_of_a_reply_only_grow(models, name, data):
         assert final.reasoning.startswith(parts.reasoning) and final.answer.startswith(parts.answer)
         for call, whole in zip(parts.calls, final.calls[: len(parts.calls)], strict=True):
             assert call.name == whole.name and whole.arguments.startswith(call.arguments)
-
-
-def test_functions_and_classes_describe_themselves():
-    def sphinx(a: int, b=2):
-        """Adds.
-
-        :param int a: The first.
-        :returns: The sum.
-        """
-
-    def numpy(a: int):
-        """Doubles.
-
-        Parameters
-        ----------
-        a : int
-            The first.
-        """
-
-    weather, *others, guest = toolbox([get_weather, sphinx, partial(numpy), Guest]).shown
-    assert weather.described["function"] == {
-        "name": "get_weather",
-        "description": "The weather in a city.",
-        "parameters": {
-            "type": "object",
-            "properties": {
-                "city": {"type": "string", "description": "Its name, in any language."},
-                "unit": {"type": "string", "enum": ["°C", "°F"], "default": "°C"},
-            },
-            "required": ["city"],
-            "additionalProperties": False,
-        },
-    }
-    assert [(each.name, each.description) for each in others] == [("sphinx", "Adds."), ("numpy", "Doubles.")]
-    assert all(each.parameters["properties"]["a"]["description"] == "The first." for each in others)
-    assert (guest.name, guest.description, guest.parameters["required"]) == ("Guest", "", ["age"])
-
-
-def tool(parameters, **others):
-    return {"name": "f", "parameters": {"type": "object", **parameters}, **others}
-
-
-@pytest.mark.parametrize("name", ["tagged", "xml"])
-def test_schemas_as_other_programs_write_them(models, name):
-    unique = {"properties": {"a": {"type": "array", "uniqueItems": True, "maxItems": 1}}}
-    either = {"anyOf": [{"required": ["a"]}, {"required": ["b"]}], "properties": {"a": {"const": 1}, "b": {"const": 2}}}
-    noted = {"$schema": "http://json-schema.org/draft-07/schema#", "required": ["ñ a"]}
-    noted["properties"] = {"ñ a": {"type": ["integer", "null"], "format": "int32"}, "any": True}
-    for each in (
-        {"name": "f"},
-        tool(either),
-        tool(noted),
-        tool(unique, strict=False),
-        {"name": "f", "inputSchema": noted},
-    ):
-        with saying(model := models(name), ""):
-            (call,) = model.chat("Hi", tools=[each], tool_choice="f", reasoning_effort=0, max_new_tokens=300).tool_calls
-        jsonschema.validate(call.arguments, each.get("parameters") or each.get("inputSchema", {}))
-    with pytest.raises(InputError, match=r'The tool f can.t be used.*uniqueItems.*"strict": false'):
-        model.chat("Hi", tools=[get, tool(unique)])
-    looking = {"properties": {"a": {"type": "string", "pattern": "^(?!a)"}}}
-    with pytest.raises(InputError, match='"strict": false'):
-        model.chat("Hi", tools=[tool(looking)])
-    assert model.chat("Hi", tools=[tool(looking, strict=False)], max_new_tokens=1).finish_reason == "length"
-
-
-KEYWORDS = ["type", "properties", "required", "items", "enum", "anyOf", "$ref", "$defs", "format", "const", "a", "b:"]
-VALUES = ["object", "string", "array", "null", "boolean", "a", "", "#", "#/$defs/a", True, False, None, 1]
-ODD_SCHEMAS = st.recursive(
-    st.sampled_from(VALUES),
-    lambda x: st.lists(x, max_size=2) | st.dictionaries(st.sampled_from(KEYWORDS), x, max_size=3),
-)
-
-
-@given(
-    st.sampled_from(["tagged", "xml", "quoted"]),
-    st.dictionaries(st.sampled_from(["a", "b:", ""]), ODD_SCHEMAS),
-    st.data(),
-)
-def test_an_odd_schema_is_refused_or_held_to(models, name, properties, data):
-    others = data.draw(st.dictionaries(st.sampled_from(KEYWORDS[2:]), ODD_SCHEMAS, max_size=1))
-    odd = tool({"properties": properties, "required": list(properties)[:1], **others})
-    with suppress(InputError), babbling(model := models(name), 0):
-        for call in model.chat("Hi", tools=[odd], tool_choice="f", reasoning_effort=0, max_new_tokens=150).tool_calls:
-            with suppress(jsonschema.SchemaError):
-                jsonschema.validate(call.arguments, odd["parameters"])
-
-
-@pytest.mark.parametrize(
-    ("keywords", "cause"),
-    [
-        ({"tools": get}, "tools must be a list"),
-        ({"tools": [get, get]}, "Two tools have the name get"),
-        ({"tools": [lambda: 1]}, "Tool 1 needs a name"),
-        ({"tools": [{"type": "web_search"}]}, "only functions"),
-        ({"tools": ["get"]}, "Tool 1 must be a function"),
-        ({"tools": [tool({"type": "string"})]}, '"type": "object"'),
-        ({"tools": [tool({"default": {1}})]}, "is not JSON"),
-        ({"tools": [tool({"properties": {"a": {"$ref": "#/$defs/b"}}})]}, "The tool f can't be used"),
-        ({"tools": [{"name": f"f{n}"} for n in range(513)]}, "at most 512 tools"),
-        ({"tools": [get], "tool_choice": "any"}, "not 'any'; the tools are get"),
-        ({"tool_choice": "required"}, "there are no tools"),
-        ({"tools": [get], "parallel_tool_calls": "no"}, "True or False"),
-        ({"tools": [get], "template": {"tools": []}}, "given twice"),
-    ],
-)
-def test_bad_tools_are_named(models, keywords, cause):
-    with pytest.raises(InputError, match=cause):
-        models("tagged").chat("Hi", **keywords)
-
-
-def test_bad_calls_and_results_are_named(models):
-    for bad in (message({"function": {"name": "f", "arguments": '{"a'}}), VIC.result(object()), message(7)):
-        with pytest.raises(InputError, match="message 2"):
-            models("tagged").chat([{"role": "user", "content": "Hi"}, bad, {"role": "user", "content": "Hi"}])
 
 
 def test_a_real_model_without_tools_calls_one(real):
