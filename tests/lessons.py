@@ -34,6 +34,12 @@ def translations(folder, rows=300):
     return written(folder / "pairs.tsv", ["source\ttarget", *pairs])
 
 
+def matches(folder):
+    return written(
+        folder / "matches.csv", ["query,document", *(f"the {a},el {b}" for a, b in list(CATALAN.items())[:6])]
+    )
+
+
 def summaries(folder, rows=200):
     draw = random.Random(0)
     pairs = (f"{' '.join([*words(draw), a])},it {b}" for a, b in draw.choices(list(SOUNDS.items()), k=rows))

@@ -25,6 +25,7 @@ def write_data(folder):
         "lm": lessons.text(folder, 40),
         "chat": lessons.uneven_chats(folder),
         "translate": lessons.translations(folder, 9),
+        "embed": lessons.matches(folder),
     }
 
 
@@ -34,6 +35,7 @@ def runs(start):
     return {
         "lm": ("lm", LM),
         "lora": ("chat", EXACT | lora),
+        "embed": ("embed", EXACT | lora | {"hold_out": 0.3, "steps": 4}),
         "tied": ("translate", EXACT | lessons.SMALL | {"source": "en", "target": "ca", "hold_out": 0.2}),
         "recurrent": ("translate", EXACT | lessons.SMALL | {"arch": "lstm", "hold_out": 0.2}),
     }
@@ -62,6 +64,7 @@ def free_port():
 def main(folder, start):
     dist.init_process_group("gloo")
     data = {"lm": folder / "text.txt", "chat": folder / "chats.jsonl", "translate": folder / "pairs.tsv"}
+    data["embed"] = folder / "matches.csv"
     for parallel in KINDS:
         options = {"model": start, "dropout": 0, "batch_size": 4, "parallel": parallel, "accumulate": 2}
         objective, learner = lessons.learner("chat", data["chat"], folder, **options)

@@ -21,7 +21,9 @@ OPTION_TASKS = {
     "labels": ("classify",),
     "hypothesis": ("classify",),
     "multi_label": ("classify",),
-    "truncate": ("classify", "similarity", "summarize"),
+    "truncate": ("classify", "similarity", "retrieval", "summarize"),
+    "query_prompt": ("retrieval",),
+    "document_prompt": ("retrieval",),
     "source": ("translate",),
     "target": ("translate",),
     "num_beams": ("translate", "summarize", "answer"),
@@ -32,11 +34,13 @@ OPTION_TASKS = {
 @dataclass
 class DataFlags:
     reference: Annotated[Path | None, flag(help="The right translations or summaries, line by line.")] = None
-    column: Annotated[str | None, flag(help="The name or number of the column with the text or context.")] = None
+    column: Annotated[str | None, flag(help="The name or number of the column with the text, context or query.")] = None
     second_column: Annotated[
-        str | None, flag("--second-column", "--question-column", help="That with the second text or the question.")
+        str | None,
+        flag("--second-column", "--question-column", help="That with the second text, the question or the document."),
     ] = None
     label_column: Annotated[str | None, flag(help="That with the right label, score, answer or translation.")] = None
+    negative_column: Annotated[str | None, flag(help="That with a wrong document for the query.")] = None
     format: Annotated[str | None, flag(help="The data's format, if its ending doesn't say.")] = None
     encoding: Annotated[str | None, flag(help="The data's encoding.  [default: utf-8]")] = None
     sheet: Annotated[str | None, flag(help="The sheet of a workbook.")] = None
@@ -56,6 +60,8 @@ class TaskFlags:
     truncate: Truncate = False
     source: Annotated[str | None, flag("--source", "--from", help="The language to translate from.")] = None
     target: Annotated[str | None, flag("--target", "--to", help="The language to translate into.")] = None
+    query_prompt: Annotated[str | None, flag(help="What goes before a query.  [default: the model's]")] = None
+    document_prompt: Annotated[str | None, flag(help="What goes before a document.")] = None
     num_beams: Annotated[int | None, flag(help="[default: the model's]")] = None
     max_new_tokens: Annotated[int | None, flag(help="[default: the model's]")] = None
 
@@ -74,7 +80,10 @@ def evaluate(
     task_flags: TaskFlags,
     task: Annotated[
         str,
-        Argument(help="classify, entities, answer, similarity, translate, summarize, segment, perplexity or fidelity."),
+        Argument(
+            help="classify, entities, answer, similarity, retrieval, translate, summarize, segment, perplexity or "
+            "fidelity."
+        ),
     ],
     data: Annotated[Path | None, Argument(help="A labelled file, or a folder of classes.", show_default=False)] = None,
     input: Annotated[Path | None, flag("--input", "-i", help="The same as DATA.")] = None,
@@ -86,6 +95,7 @@ def evaluate(
     """Score a model on labelled data: accuracy, F1, correlation, BLEU or perplexity; or a precision on your text."""
     from mirada import evaluation
     from mirada.evaluation.labels import parse_renames
+    from mirada.evaluation.scoring import MODELS_TASK
 
     if (path := data or input) is None or (data and input):
         raise InputError("Give the labelled data once: as the second argument, or with --input")
@@ -100,7 +110,7 @@ def evaluate(
             kind, language = "zero_shot" if task_flags.labels else task, task_flags.source or model.language
             model.model = evaluation.default_model(kind, examples, language, task_flags.target)
             tell(f"Using {model.model}.")
-        loaded = model.load(task)
+        loaded = model.load(MODELS_TASK.get(task, task))
         with _progress_bar(len(examples)) as advance:
             scores = evaluation.score(loaded, task, examples, rename=renames, progress=advance, **options)
         report(scores)

@@ -59,3 +59,4 @@ class Layout:
     sheet: str | None = None
     header: bool = True
     tag_names: str | Sequence[str] | None = None  # of numbered tags, from 0; in one text, with commas between
+    negative_column: str | None = None  # of wrong documents, beside queries and their right ones

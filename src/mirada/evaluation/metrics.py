@@ -81,6 +81,19 @@ def correlation(gold: Sequence[float], predicted: Sequence[float]) -> dict[str, 
     }
 
 
+def retrieval(ranks: Sequence[Sequence[int]]) -> dict[str, float]:
+    """From the places, counted from 1 and in order, at which each query's right documents were found."""
+
+    def gain(places: Iterable[int]) -> float:
+        return sum(1 / math.log2(place + 1) for place in places if place <= 10)
+
+    return {
+        "ndcg_at_10": statistics.fmean(_percent(gain(each), gain(range(1, len(each) + 1))) for each in ranks),
+        "mrr_at_10": statistics.fmean(100 / each[0] * (each[0] <= 10) for each in ranks),
+        "accuracy_at_1": statistics.fmean(100 * (each[0] == 1) for each in ranks),
+    }
+
+
 def translation(gold: Sequence[str], predicted: Sequence[str], language: str | None = None) -> dict[str, Any]:
     from sacrebleu.metrics import BLEU, CHRF
 

@@ -1,8 +1,8 @@
 """Each task's labelled data, checked and read into examples."""
 
 import itertools
-import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -10,9 +10,11 @@ from pathlib import Path
 from mirada.errors import InputError
 from mirada.evaluation.entity_tables import read_entities
 from mirada.evaluation.examples import Example, Layout
+from mirada.evaluation.in_memory import Data, blaming_the_rows, is_in_memory, renamed, write_rows
 from mirada.evaluation.labelled_tables import read_labelled
 from mirada.evaluation.labels import gold_score
 from mirada.evaluation.masks import read_masks
+from mirada.evaluation.retrieval import read_pairs
 from mirada.evaluation.squad import answers_in, read_squad, squad_document
 from mirada.storage import as_path
 from mirada.tables import Column, read_table
@@ -20,11 +22,17 @@ from mirada.tables.cells import as_input
 from mirada.tables.formats import input_format
 
 
-def read_examples(
-    task: str, path: str | os.PathLike[str], layout: Layout | None = None, limit: int | None = None
-) -> list[Example]:
+def read_examples(task: str, path: Data, layout: Layout | None = None, limit: int | None = None) -> list[Example]:
     """The first `limit` examples. The first fault among them raises an `InputError` that says where it is."""
-    path, layout = as_path(path), layout or Layout()
+    if not is_in_memory(path):
+        return _read_file(task, as_path(path), layout or Layout(), limit)
+    with tempfile.TemporaryDirectory() as folder, blaming_the_rows(copy := Path(folder, "data.jsonl"), "data"):
+        write_rows(path, "data", copy)
+        examples = _read_file(task, copy, layout or Layout(), limit)
+    return [example._replace(place=renamed(example.place, copy, "data")) for example in examples]
+
+
+def _read_file(task: str, path: Path, layout: Layout, limit: int | None) -> list[Example]:
     if task not in READERS:
         raise InputError(f"Can't evaluate {task!r}; choose from {', '.join(READERS)}")
     if limit is not None and (not isinstance(limit, int) or limit < 1):
@@ -33,6 +41,8 @@ def read_examples(
         raise InputError(f"--reference is for translate and summarize, not {task}")
     if layout.tag_names is not None and task != "entities":
         raise InputError(f"--tag-names is for entities, not {task}")
+    if layout.negative_column is not None and task != "retrieval":
+        raise InputError(f"--negative-column is for embed and retrieval, not {task}")
     if not path.exists():
         raise InputError(f"Can't read {path}: there is no such file or folder")
     if path.is_dir() and task not in ("classify", "segment"):
@@ -118,6 +128,7 @@ READERS: dict[str, Callable[[Path, Layout], Iterator[Example]]] = {
     "entities": read_entities,
     "answer": _questions,
     "similarity": _scored_pairs,
+    "retrieval": read_pairs,
     "translate": partial(_rewritings, "translate"),
     "summarize": partial(_rewritings, "summarize"),
     "segment": lambda path, layout: read_masks(path),

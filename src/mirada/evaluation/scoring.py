@@ -1,6 +1,5 @@
 """Running a model over examples, and scoring what it gives."""
 
-import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -12,6 +11,7 @@ from mirada import catalogue
 from mirada.errors import InputError, MiradaError
 from mirada.evaluation import metrics
 from mirada.evaluation.examples import Example, Layout, Span, as_written
+from mirada.evaluation.in_memory import Data
 from mirada.evaluation.labels import MULTI_LABEL, REGRESSION, check_numbering, gold_entities, gold_labels, gold_score
 from mirada.evaluation.reading import read_examples
 from mirada.inputs import languages
@@ -23,20 +23,24 @@ if TYPE_CHECKING:
 Progress = Callable[[int], None]
 BATCH = 128  # large enough to keep the kernels busy, and small enough for a progress bar to move
 LANGUAGE_SAMPLE = 50
+MODELS_TASK = {"retrieval": "embed"}  # what a model must be able to do, where that has another name
 THRESHOLD = 0.5  # of a label that is scored by itself
 
 
 def evaluate(
     model: "Model",
     task: str,
-    path: str | os.PathLike[str],
+    path: Data,
     *,
     limit: int | None = None,
     rename: Mapping[str, str] | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """The model's scores on a labelled file. `options` are `Layout`'s fields, and those of the task's own method."""
+    """The model's scores on labelled data: a file, a DataFrame, a Dataset or a list of dicts.
+
+    `options` are `Layout`'s fields, and those of the task's own method.
+    """
     layout = Layout(**{field.name: options.pop(field.name) for field in fields(Layout) if field.name in options})
     return score(model, task, read_examples(task, path, layout, limit), rename=rename, progress=progress, **options)
 
@@ -60,6 +64,7 @@ def score(
 
 def default_model(task: str, examples: Sequence[Example], language: str | None, target: str | None = None) -> str:
     """One for the whole file, by its main language: a score that mixed several models would describe none."""
+    task = MODELS_TASK.get(task, task)
     if isinstance(examples[0].input, Path):
         return catalogue.default_model(task, None, pictures=True)
     if language is None:
@@ -172,6 +177,12 @@ def _similarity(run: _Run) -> dict[str, Any]:
     return metrics.correlation(run.gold, run.predict(lambda pairs: run.model.similarity(*_sides(pairs), **run.options)))
 
 
+def _retrieval(run: _Run) -> dict[str, Any]:
+    from mirada.evaluation.ranking import rank_documents  # with NumPy, which `--help` does without
+
+    return rank_documents(run.model, run.examples, run.progress, **run.options)
+
+
 def _translate(run: _Run) -> dict[str, Any]:
     found, target = run.texts(lambda texts: run.model.translate(texts, **run.options)), run.options.get("target")
     return metrics.translation(run.gold, found, target and languages.code(target))
@@ -217,6 +228,7 @@ SCORERS: dict[str, Callable[[_Run], dict[str, Any]]] = {
     "entities": _entities,
     "answer": _answer,
     "similarity": _similarity,
+    "retrieval": _retrieval,
     "translate": _translate,
     "summarize": _summarize,
     "segment": _segment,

@@ -2,7 +2,7 @@
 
 training.json   the settings, a fingerprint of the data, the best scores, and whether the run has ended
 metrics.jsonl   a line for each step and for each validation
-.training/      checkpoints and tokenised data, until the run ends
+.training/      checkpoints, tokenised data and a copy of any data that came from memory, until the run ends
 """
 
 import hashlib
@@ -18,7 +18,8 @@ from filelock import FileLock, Timeout
 from mirada.checkpoints.checkpoint import move_into_place
 from mirada.checkpoints.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from mirada.errors import CheckpointError, InputError
-from mirada.storage import as_path, new_file, parse_settings
+from mirada.evaluation.in_memory import write_rows
+from mirada.storage import as_path, new_file, parse_settings, staged
 from mirada.training.settings import CHANGEABLE, FORMAT, PATHS, Settings, flag
 
 SAMPLED_BLOCKS, BLOCK_BYTES = 256, 2**20  # a file that is longer than these together is fingerprinted from samples
@@ -28,6 +29,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.work, self.log = path, path / ".training", path / "metrics.jsonl"
         self.checkpoints, self.candidate = self.work / "checkpoints", self.work / "candidate"
+        self.rows = self.work / "rows"
         self._record = path / "training.json"
 
     @contextmanager
@@ -62,6 +64,14 @@ class RunFolder:
     def note(self, **facts: Any) -> None:
         self._write(self.record() | facts)
 
+    def keep_rows(self, data: Any, name: str) -> Path:
+        """The copy is named after its content, so that other data can't replace what an unfinished run needs."""
+        with staged(self.rows / name) as fresh:
+            write_rows(data, name, fresh)
+            with fresh.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+            return fresh.replace(self.rows / f"{name}-{digest[:16]}.jsonl")
+
     def keep_candidate(self) -> None:
         """Nothing may stay of an earlier model of the other kind, or transformers would load a mixture of the two."""
         is_adapter = (self.candidate / ADAPTER_CONFIG).exists()
@@ -89,9 +99,12 @@ class RunFolder:
     def begin(self, settings: Settings, data: str, resumed: bool) -> None:
         """Only now, with the data checked, does an earlier run give way."""
         cache = self.cache(settings, data)
-        kept = {self.work / "lock", cache, *[self.checkpoints] * resumed}
+        kept = {self.work / "lock", self.rows, cache, *[self.checkpoints] * resumed}
         for outdated in {*self.work.iterdir(), *cache.glob(".*.partial")} - kept:
             shutil.rmtree(outdated, ignore_errors=True)
+        in_use = {path.name for path in (settings.path, settings.data.valid) if path}
+        for copy in [copy for copy in self.rows.glob("*.jsonl") if copy.name not in in_use]:
+            copy.unlink()
         for partial in filter(_is_half_written, list(self.path.iterdir())):
             partial.unlink()
         record = self.record() if resumed else {"format": FORMAT, "data": data, "best": None, "finished": None}

@@ -4,12 +4,14 @@ import os
 import shutil
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from mirada.errors import InputError, ResourceError, first_line
+from mirada.evaluation.in_memory import Data, blaming_the_rows, is_in_memory
 from mirada.machine import reusing_memory
 from mirada.storage import as_path
 from mirada.tables.rows import tell
@@ -23,6 +25,8 @@ from mirada.training.plan import Plan
 from mirada.training.report import plot
 from mirada.training.settings import Settings
 
+FEWEST_NEW_STEPS, FEWEST_TUNING_STEPS = 50, 20  # a shorter run ends with a warning
+
 
 @dataclass
 class Trained:
@@ -35,10 +39,12 @@ class Trained:
     def __fspath__(self) -> str:
         return str(self.folder)
 
+    __str__ = __fspath__  # so that a model that is loaded from it has the folder as its name
+
 
 def train(
     task: str,
-    data: str | os.PathLike[str],
+    data: Data,
     out: str | os.PathLike[str],
     *,
     model: str | os.PathLike[str] | None = None,
@@ -48,25 +54,34 @@ def train(
 ) -> Trained:
     """Train a new model on `data`, or fine-tune `model`, and leave the best one in the folder `out`.
 
-    The options are the flags of `mirada train`, such as valid, steps, epochs, max_seconds, preset and lora.
+    `data` and `valid` are paths, DataFrames, Datasets or lists of dicts. The options are the flags of `mirada train`,
+    such as valid, steps, epochs, max_seconds, preset and lora.
     """
-    settings = Settings({**options, "task": task, "data": data, "model": model})
-    folder, cluster = RunFolder(as_path(out)), Cluster(settings.hardware)
-    _check_places(settings, folder.path)
+    folder, given = RunFolder(as_path(out)), {**options, "task": task, "data": data, "model": model}
+    in_memory = [name for name in ("data", "valid") if is_in_memory(given.get(name))]
+    settings = Settings(given | dict.fromkeys(in_memory, folder.rows))  # until the folder is ours, to copy them there
+    cluster = Cluster(settings.hardware)
+    _check_places(settings, folder)
     loop = None
     try:
         with cluster.joined(), ExitStack() as stack:
             cluster.once(lambda: stack.enter_context(folder.locked()))
             earlier = cluster.once(lambda: folder.earlier_run(resume, overwrite))
+            for name in in_memory:
+                given[name] = cluster.once(partial(folder.keep_rows, given[name], name))
+                stack.enter_context(blaming_the_rows(given[name], name))
+            settings = Settings(given)
             settings = resumed_settings(settings, earlier) if earlier else settings
             if earlier and earlier["finished"]:
                 tell(f"The run in {folder.path} has ended already; to train its model on, use --from.")
                 return _result(folder.path, earlier)
             cluster = Cluster(settings.hardware)
             stack.enter_context(cluster.joined())  # now with the earlier run's threads and device
-            loop = _prepared(settings, folder, cluster, earlier)
+            objective, plan, loop = _prepared(settings, folder, cluster, earlier)
             with reusing_memory():
                 loop.run()
+            if note := _too_short(objective, plan, loop.at.step):
+                tell(note)
             return cluster.once(lambda: _finish(folder, loop))
     except BrokenPipeError:
         raise
@@ -80,16 +95,17 @@ def train(
         raise ResourceError(f"{cluster.device} is out of memory; {advice}") from None
 
 
-def check_data(settings: Settings) -> None:
-    for path in filter(None, (settings.path, settings.data.valid)):
+def check_data(settings: Settings, unwritten: Path | None = None) -> None:
+    for path in (path for path in (settings.path, settings.data.valid) if path and path != unwritten):
         if not path.exists():
             raise InputError(f"Can't read {path}: there is no such file or folder")
         if not (path.is_file() or path.is_dir()):
             raise InputError(f"{path} is a pipe or a device; training reads its data again, so save it as a file")
 
 
-def _check_places(settings: Settings, out: Path) -> None:
-    check_data(settings)
+def _check_places(settings: Settings, folder: RunFolder) -> None:
+    check_data(settings, folder.rows)
+    out = folder.path
     for path in filter(None, (settings.path, settings.data.valid)):
         if out.resolve().is_relative_to(path.resolve()):
             raise InputError(f"--out can't lie inside the data, {path}")
@@ -97,7 +113,9 @@ def _check_places(settings: Settings, out: Path) -> None:
         raise InputError("--out must differ from --from, whose model is needed until the run ends")
 
 
-def _prepared(settings: Settings, folder: RunFolder, cluster: Cluster, earlier: dict[str, Any] | None) -> Loop:
+def _prepared(
+    settings: Settings, folder: RunFolder, cluster: Cluster, earlier: dict[str, Any] | None
+) -> tuple[Objective, Plan, Loop]:
     objective = cluster.in_turn(lambda: OBJECTIVES[settings.task](settings))
     data = cluster.once(lambda: fingerprint(objective.files))
     if earlier and earlier["data"] != data:
@@ -111,7 +129,7 @@ def _prepared(settings: Settings, folder: RunFolder, cluster: Cluster, earlier: 
     cluster.once(lambda: folder.begin(settings, data, resumed=bool(earlier)))
     loop = Loop(objective, plan, learner, cluster, folder)
     tell(_summary(objective, plan, learner) + (f" Resuming at step {loop.at.step:,}." if earlier else ""))
-    return loop
+    return objective, plan, loop
 
 
 def _summary(objective: Objective, plan: Plan, learner: Learner) -> str:
@@ -122,6 +140,24 @@ def _summary(objective: Objective, plan: Plan, learner: Learner) -> str:
     return (
         f"{model} ({learner.size:,} parameters{share}) on {objective.train.tokens:,} tokens, for {length}. "
         f"An epoch is {plan.epoch_steps:,} steps of {plan.batch:,} examples; the learning rate is {plan.rate:.2g}."
+    )
+
+
+def _too_short(objective: Objective, plan: Plan, steps: int) -> str | None:
+    """A warning, with the cure for whatever ended the run."""
+    fewest = FEWEST_NEW_STEPS if objective.from_scratch else FEWEST_TUNING_STEPS
+    if steps >= fewest:
+        return None
+    if steps != plan.steps:
+        cure = "Raise --max-seconds, or ask for --steps; other work on the machine may have slowed it"
+    elif objective.settings.recipe.steps:
+        cure = "Raise --steps"
+    else:
+        cure = "Give it more data, more --epochs or a smaller --batch-size"
+    who = "a new model" if objective.from_scratch else "fine-tuning"
+    return (
+        f"The run made only {steps} step{'s' * (steps != 1)}, so the model has probably learnt little: "
+        f"{who} needs {fewest} at the very least. {cure}."
     )
 
 

@@ -3,6 +3,7 @@
 from mirada.training.objectives.base import Objective
 from mirada.training.objectives.chat import Chat
 from mirada.training.objectives.classify import Classify
+from mirada.training.objectives.embed import Embed
 from mirada.training.objectives.labelling import Answer, Entities, Segment
 from mirada.training.objectives.rewriting import Summarize, Translate
 from mirada.training.objectives.text import Denoise, MaskedWords, NextToken
@@ -18,4 +19,5 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "entities": Entities,
     "answer": Answer,
     "segment": Segment,
+    "embed": Embed,
 }

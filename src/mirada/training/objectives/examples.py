@@ -55,8 +55,12 @@ class OnExamples(Objective):
         language, sample = self.settings.data.language, [_text(each.input) for each in self.examples[:LANGUAGE_SAMPLE]]
         if language is None:
             language = catalogue.PROTEIN if all(map(catalogue.is_protein, sample)) else mode(languages.detect(sample))
-        choices = catalogue.TO_FINE_TUNE[self.settings.task]
+        choices = self.starting_models()
         return choices.get(language if language == catalogue.PROTEIN else languages.code(language), choices[None])
+
+    def starting_models(self) -> dict[str | None, str]:
+        """By language, with None for any other."""
+        return catalogue.TO_FINE_TUNE[self.settings.task]
 
     def samples(self, cache: Path) -> tuple[Samples, Samples | None]:
         return self.encoded(self.examples), self.encoded(self.valid_examples) if self.valid_examples else None

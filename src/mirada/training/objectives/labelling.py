@@ -124,6 +124,7 @@ class Answer(Labelling):
     tunable = tuple(name for name in TEXT_ENCODERS if name != "esm")  # transformers has no such class for it
     heads, metric, context = ("span",), "f1", answer.WINDOW
     global_tokens = 32  # the question
+    tuning_steps = 100
 
     def head_settings(self, config: dict[str, Any]) -> dict[str, Any]:
         return with_head(config, "ForQuestionAnswering")

@@ -41,6 +41,7 @@ def rewriting_sample(model: LoadedModel, source: list[int], target: list[int]) -
 
 class Rewriting(OnExamples):
     label_smoothing, validation_effort = 0.1, 6
+    tuning_steps = 100
     prefix = ""  # what tells T5 its task
 
     def check_tunable(self, name: str, checkpoint: Checkpoint) -> None:
