@@ -8,7 +8,7 @@ import pytest
 from assistants import babbling, saying
 from hypothesis import given
 from hypothesis import strategies as st
-from toolkit import VIC, Guest, get, get_weather, message
+from toolkit import VIC, Guest, Seat, get, get_weather, message
 
 from mirada import InputError
 from mirada.inputs.tools import toolbox
@@ -48,6 +48,15 @@ def test_functions_and_classes_describe_themselves():
     assert [(each.name, each.description) for each in others] == [("sphinx", "Adds."), ("numpy", "Doubles.")]
     assert all(each.parameters["properties"]["a"]["description"] == "The first." for each in others)
     assert (guest.name, guest.description, guest.parameters["required"]) == ("Guest", "", ["age"])
+
+
+def test_what_a_partial_binds_is_kept_from_the_model():
+    def orders(connection, since: "Seat", password: str, database: object, most: int = 5):
+        """Lists orders."""
+
+    (shown,) = toolbox([partial(orders, None, password="hunter2", database=object())]).shown
+    assert (shown.name, shown.description) == ("orders", "Lists orders.") and "hunter2" not in str(shown)
+    assert list(shown.parameters["properties"]) == ["since", "most"] and shown.parameters["required"] == ["since"]
 
 
 def tool(parameters, **others):

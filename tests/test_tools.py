@@ -106,6 +106,25 @@ def test_a_conversation_shows_its_tools_calls_and_results(templated, name):
     assert "Reus" in prompt_of(templated(name), later)
 
 
+@given(st.sampled_from(["tagged", "bare", "toolless"]), st.permutations(range(3)), st.booleans())
+def test_results_are_shown_in_the_order_of_their_calls(templated, name, order, same_ids):
+    cities, skies = ("Olot", "Reus", "Vic"), ("foggy", "sunny", "icy")
+    calls = [ToolCall("get_weather", {"city": city}, "call_0" if same_ids else city) for city in cities]
+    results = [calls[at].result(skies[at]) for at in (range(3) if same_ids else order)]
+    prompt = prompt_of(templated(name), [{"role": "user", "content": "Hi"}, message(*calls), *results], tools=TOOLS)
+    one_a_turn = [word for pair in zip(cities, skies, strict=True) for word in pair]
+    assert sorted(one_a_turn, key=prompt.index) == (one_a_turn if name == "bare" else [*cities, *skies])
+
+
+@pytest.mark.parametrize("kind", ["text", "note"])
+def test_rows_that_look_like_parts_of_a_message_keep_their_fields(templated, kind):
+    def shown(result):
+        return prompt_of(templated("tagged"), [{"role": "user", "content": "Hi"}, message(VIC), VIC.result(result)])
+
+    assert '"due": "Monday"' in shown([{"type": kind, "text": "Buy milk", "due": "Monday"}])
+    assert shown([{"type": "text", "text": "Fog", "annotations": None}]) == shown("Fog")
+
+
 @pytest.mark.parametrize("name", ["toolless", "exemplified"])
 def test_a_result_that_would_pass_for_the_users_words_is_labelled(templated, name):
     messages = [{"role": "user", "content": "Hi"}, message(VIC), VIC.result("{fog}")]

@@ -60,13 +60,6 @@ class ReplyFormat:
     def tools(self) -> dict[str, Tool]:
         return {tool.name: tool for tool in self.toolbox.allowed}
 
-    def spell(self, ids: Sequence[int]) -> str:
-        return "".join(map(self.texts.__getitem__, ids))
-
-    def tokens_until(self, ids: Sequence[int], length: int) -> int:
-        """How many of the tokens it takes to spell that many characters."""
-        return bisect_left([0, *accumulate(len(self.texts[token]) for token in ids)], length)
-
     def locate(self, text: str, done: bool = False) -> Places:
         """Unless the text is `done`, an end that could be the start of a tag belongs to no part yet."""
         first, thought = _past_blanks(text, 0), slice(0, 0)
@@ -177,4 +170,5 @@ class ReplyStream:
         return self.form.read(self.text, done)[0]
 
     def reasoning_tokens(self, written: Sequence[int]) -> int:
-        return self.form.tokens_until(written, self.form.locate(self.text, done=True).reasoning.stop)
+        lengths = [0, *accumulate(len(self.form.texts[token]) for token in written)]
+        return bisect_left(lengths, self.form.locate(self.text, done=True).reasoning.stop)

@@ -12,6 +12,7 @@ from mirada.inputs.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
 REASONING = ("reasoning_content", "thinking", "reasoning")  # one field's names; templates read the first two
+TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 class Escaped(str):
@@ -78,7 +79,7 @@ def content_text(content: Any, number: int) -> Any:
         return content
     for part in content:
         kind = part.get("type", "text") if isinstance(part, Mapping) else None
-        if kind not in ("text", "input_text", "output_text") or not isinstance(part.get("text"), str):
+        if kind not in TEXT_PARTS or not isinstance(part.get("text"), str):
             raise InputError(f"Message {number} has a part that isn't text: {repr(part)[:60]}")
     return "\n".join(part["text"] for part in content)
 

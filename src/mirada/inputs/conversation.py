@@ -2,14 +2,17 @@
 
 import hashlib
 import json
+import math
 import re
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate, groupby, takewhile
+from itertools import accumulate, chain, groupby, takewhile
+from operator import itemgetter
 from typing import Any
 
 from mirada.errors import InputError
 from mirada.inputs.call_format import CALL_ID, ID_LENGTH, CallFormat, with_tokens
-from mirada.inputs.chat_template import Escaped, Message, content_text
+from mirada.inputs.chat_template import TEXT_PARTS, Escaped, Message, content_text
 from mirada.inputs.dialect import ToolSupport
 from mirada.inputs.tokenizer import Tokenizer
 from mirada.inputs.tools import Tool
@@ -26,6 +29,7 @@ HOW_TO_GO_ON = "Answer from these results, or call another tool if you still nee
 # Only a model that has a token for the tag knows it. Others would copy it into their answers.
 RESULT_TAG = "<tool_response>"
 TAGGED_RESULT, PLAIN_RESULT = "<tool_response>\n{content}\n</tool_response>", "The tool {name} returned: {content}"
+TEXT_PART_KEYS = {"type", "text", "annotations", "logprobs", "cache_control", "_meta", "meta"}  # OpenAI, Anthropic, MCP
 
 
 def checked_messages(messages: Any) -> list[Message]:
@@ -35,19 +39,32 @@ def checked_messages(messages: Any) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError('A conversation is a text, or a list of messages such as {"role": "user", "content": "Hi"}')
     checked: list[Message] = []
-    waiting: list[Mapping[str, Any]] = []  # calls that have no result yet
-    for number, given in enumerate(messages, 1):
-        message = _checked_message(given, number)
-        if message["role"] == "tool" and waiting:  # templates want both the id and the name; a result may give neither
-            by_id = (each for each in waiting if each["id"] == message.get("tool_call_id"))
-            by_name = (each for each in waiting if each["function"]["name"] == message.get("name"))
-            waiting.remove(call := next(by_id, None) or next(by_name, waiting[0]))
-            message["name"] = message.get("name") or call["function"]["name"]
-            message["tool_call_id"] = message.get("tool_call_id") or call["id"]
-        elif message["role"] == "assistant":
-            waiting = list(message.get("tool_calls", ()))
-        checked.append(message)
+    waiting: dict[int, Mapping[str, Any]] = {}  # the calls that have no result yet, by their place in their turn
+    each_checked = (_checked_message(message, number) for number, message in enumerate(messages, 1))
+    for role, run in groupby(each_checked, itemgetter("role")):
+        turns = list(run)
+        checked += _in_order_of_calls(turns, waiting) if role == "tool" else turns
+        if role == "assistant":
+            waiting = dict(enumerate(turns[-1].get("tool_calls", ())))
     return checked
+
+
+def _in_order_of_calls(results: Sequence[Message], waiting: dict[int, Mapping[str, Any]]) -> list[Message]:
+    """Tools that run at once end in any order, but most templates show no ids, so only its place says what a result is.
+
+    Each also gets its call's id and name, which templates want and a result may lack. That call leaves `waiting`.
+    """
+    placed: list[tuple[float, Message]] = []
+    for result in results:
+        by_id = (at for at, call in waiting.items() if call["id"] == result.get("tool_call_id"))
+        by_name = (at for at, call in waiting.items() if call["function"]["name"] == result.get("name"))
+        if (at := next(chain(by_id, by_name, waiting), None)) is None:
+            placed.append((math.inf, result))
+        else:
+            call = waiting.pop(at)
+            name = result.get("name") or call["function"]["name"]
+            placed.append((at, {**result, "name": name, "tool_call_id": call["id"]}))
+    return [result for _, result in sorted(placed, key=itemgetter(0))]
 
 
 def _checked_message(message: Any, number: int) -> dict[str, Any]:
@@ -68,8 +85,12 @@ def _checked_message(message: Any, number: int) -> dict[str, Any]:
 
 def _is_text(content: Any) -> bool:
     """As opposed to the data that a tool returned."""
-    parts = content if isinstance(content, list | tuple) and content else [None]
-    return isinstance(content, str) or all(isinstance(x, Mapping) and x.keys() >= {"type", "text"} for x in parts)
+    if not isinstance(content, list | tuple) or not content:
+        return isinstance(content, str)
+    return all(
+        isinstance(part, Mapping) and part.get("type") in TEXT_PARTS and {"text"} <= part.keys() <= TEXT_PART_KEYS
+        for part in content
+    )
 
 
 def _json(value: Any, what: str) -> str:
@@ -154,15 +175,15 @@ def _with_short_ids(message: Message) -> Message:
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
     """Each further call of a turn moves to just before its own result."""
-    later: list[Any] = []
+    later: deque[Any] = deque()
+    latest = None  # the call that has just been shown
     for message in messages:
-        due = [call for call in later if message["role"] != "tool" or call["id"] == message.get("tool_call_id")]
-        yield from ({"role": "assistant", "content": "", "tool_calls": [call]} for call in due)
-        later = [call for call in later if call not in due]
-        if "tool_calls" in message:
-            first, *later = message["tool_calls"]
-            message = {**message, "tool_calls": [first]}
-        yield message
+        while later and not (latest and message["role"] == "tool" and message.get("tool_call_id") == latest["id"]):
+            latest = later.popleft()
+            yield {"role": "assistant", "content": "", "tool_calls": [latest]}
+        later += message.get("tool_calls", ())
+        latest = later.popleft() if "tool_calls" in message else None
+        yield {**message, "tool_calls": [latest]} if latest else message
 
 
 def _calls_in_content(message: Message, form: CallFormat, tokenizer: Tokenizer) -> Message:

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 from mirada.errors import InputError, first_line
@@ -121,6 +121,18 @@ def _name_of(function: Any) -> str:
     return getattr(function.func if isinstance(function, partial) else function, "__name__", type(function).__name__)
 
 
+def _without_bound(function: Any) -> Any:
+    """What a `partial` binds, such as a password or the user's id, is not the model's to see or to choose."""
+    if not isinstance(function, partial):
+        return function
+    signature = inspect.signature(function)
+    free = [each for each in signature.parameters.values() if each.name not in function.keywords]
+    stand_in: Any = update_wrapper(lambda: None, function.func, updated=())
+    stand_in.__signature__ = signature.replace(parameters=free)
+    stand_in.__annotations__ = {each.name: each.annotation for each in free if each.annotation is not each.empty}
+    return stand_in
+
+
 def _describe(function: Any) -> dict[str, Any]:
     """Pydantic makes the schema, from the type hints of a function or the fields of a class."""
     from pydantic import TypeAdapter
@@ -134,12 +146,12 @@ def _describe(function: Any) -> dict[str, Any]:
 
     name = _name_of(function)
     try:
-        schema = TypeAdapter(function).json_schema(schema_generator=Untitled)
+        schema = TypeAdapter(function := _without_bound(function)).json_schema(schema_generator=Untitled)
     except Exception as error:  # a type hint is an expression, and can fail in any way
         raise ToolError(f"The parameters of {name} have no JSON schema: {first_line(error)}") from None
     if schema.get("type", "object") != "object":
         raise ToolError(f"{name} must take its arguments by name to be a tool")
-    text = inspect.cleandoc((function.func if isinstance(function, partial) else function).__doc__ or "")
+    text = inspect.cleandoc(function.__doc__ or "")
     description = SECTION.split(text)[0].strip()
     for parameter, inner in schema.get("properties", {}).items():
         if said := _about(parameter, text.removeprefix(description)):
