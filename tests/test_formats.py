@@ -150,6 +150,38 @@ def test_an_accent_that_is_drawn_over_a_letter_is_part_of_it():
     assert texts(documents.pdf("in.pdf", drawing)) == ["información de l´aigua"]
 
 
+def test_numbers_in_a_pdf_keep_their_value():
+    raised = b"/F 7 Tf 4 Ts (%b) Tj /F 10 Tf 0 Ts"
+    drawing = b"BT /F 10 Tf 50 700 Td (In 2019) Tj %b ( it was 10) Tj %b ( or 10-3.) Tj ET" % (
+        raised % b"12",
+        raised % b"-3",
+    )
+    broken = [["The war that began that summer lasted 1936-", "1939, as the report of the commission says."]]
+    first, second = texts(documents.pdf("in.pdf", drawing, broken))
+    assert first == "In 2019¹² it was 10⁻³ or 10-3." and "1936-1939" in second
+
+
+def test_numbers_and_units_in_a_docx_keep_their_value_and_hidden_text_stays_hidden(capsys):
+    def run(text, style=""):
+        return f"<w:r><w:rPr>{style}</w:rPr><w:t xml:space='preserve'>{text}</w:t></w:r>"
+
+    def part(tag, text):
+        return f"<m:{tag}><m:r><m:t>{text}</m:t></m:r></m:{tag}>"
+
+    paragraphs = {
+        "10⁻⁶ m": run("10") + run("-6", "<w:vertAlign w:val='superscript'/>") + run(" m"),
+        "≤50 μg": run("\uf0a350 ") + "<w:r><w:sym w:font='Symbol' w:char='F06D'/></w:r>" + run("g"),
+        "1/2": f"<m:oMath><m:f>{part('num', 1)}{part('den', 2)}</m:f></m:oMath>",
+        "(a+b)^2": f"<m:oMath><m:sSup><m:e><m:d>{part('e', 'a+b')}</m:d></m:e>{part('sup', 2)}</m:sSup></m:oMath>",
+        "Pay 10": run("Pay") + run(" at least 7, but ask for", "<w:vanish/>") + run(" 10", "<w:vanish w:val='0'/>"),
+    }
+    document, names = docx.Document(), nsdecls("w", "m")
+    document.element.body[:0] = [parse_xml(f"<w:p {names}>{xml}</w:p>") for xml in paragraphs.values()]
+    document.element.body.insert(0, parse_xml(f"<w:altChunk {names}/>"))
+    document.save("in.docx")
+    assert texts(Path("in.docx")) == list(paragraphs) and "as HTML or RTF are left out" in capsys.readouterr().err
+
+
 def test_a_docx_gives_all_that_a_reader_sees():
     def run(text):
         return f"<w:r><w:t xml:space='preserve'>{text}</w:t></w:r>"

@@ -11,6 +11,7 @@ from mirada.tables.source import MAX_CHARACTERS
 
 Paragraphs = Iterator[tuple[int, str]]  # each with the number of its page, or else its own
 Progress = Callable[[], float]
+SUPERSCRIPTS = str.maketrans("0123456789+-−", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻")  # or ten to the sixth would be read as 106
 
 
 def document_table(

@@ -14,11 +14,12 @@ import pypdfium2 as pdfium
 from pypdfium2 import raw
 
 from mirada.errors import InputError, first_line
-from mirada.tables.documents import Paragraphs, document_table
+from mirada.tables.documents import SUPERSCRIPTS, Paragraphs, document_table
 from mirada.tables.rows import Column, Table, tell
 from mirada.tables.source import MAX_CHARACTERS, open_binary
 
 WIDER_GAP, OTHER_SIZE = 1.2, 0.15  # than the usual step between lines; a share of the letters' height
+RAISED = 0.2  # of the letters' height
 _BREAKING_HYPHEN = "\x02"  # PDFium's mark for a hyphen at a line's end, after which it puts no line break
 _LINE = re.compile(r"[^\s\x02](?:[^\r\n\x02]*[^\s\x02])?\x02?")
 _ENDED = re.compile(r"[.!?…:。！？][\"'”’»)\]]*$")
@@ -90,9 +91,25 @@ def _lines(page: Any) -> list[_Line]:
         boxes = [page.get_charbox(at, loose=True) for at in (start, start + (end - start) // 3, end - 1)]
         bottom = statistics.median(box[1] for box in boxes)  # a footnote's mark is raised and small
         height = statistics.median(box[3] - box[1] for box in boxes)
-        if text := _tidied(_with_accents(page, found[0], start)):
+        if text := _tidied(_with_accents(page, _with_exponents(page, found[0], start), start)):
             lines.append(_Line(text, boxes[0][0], boxes[-1][2], bottom, height))
     return lines
+
+
+def _with_exponents(page: Any, text: str, start: int) -> str:
+    """Small raised digits after a number, which are an exponent or a footnote's mark, must not become part of it."""
+
+    def marked(found: re.Match[str]) -> str:
+        _, bottom, _, top = page.get_charbox(start + found.start(), loose=True)
+
+        def is_raised(at: int) -> bool:
+            _, low, _, high = page.get_charbox(start + at, loose=True)
+            return low > bottom + RAISED * (top - bottom) and high - low < (1 - OTHER_SIZE) * (top - bottom)
+
+        end = next(at for at in reversed(range(*found.span())) if not is_raised(at)) + 1
+        return text[found.start() : end] + text[end : found.end()].translate(SUPERSCRIPTS)
+
+    return re.sub(r"\d+[-+−]?\d+", marked, text)
 
 
 def _with_accents(page: Any, text: str, start: int) -> str:
@@ -153,6 +170,7 @@ def _ends_paragraph(lines: list[_Line], at: int, usual_step: float) -> bool:
 def _leading_into(line: str, following: str, compounds: set[str]) -> str:
     """The line with what joins it to the next. A hyphen stays if the page has that compound elsewhere."""
     if not line.endswith(_BREAKING_HYPHEN):
-        return line if _UNSPACED.match(line[-1] + following[0]) else line + " "
+        is_range = re.fullmatch(r"\w[-–]\d", line[-2:] + following[0])  # 1936-1939, or COVID-19
+        return line if is_range or _UNSPACED.match(line[-1] + following[0]) else line + " "
     word = re.split(r"\W", line[-40:-1])[-1] + "-" + re.split(r"\W", following[:40])[0]
     return line[:-1] + "-" * (not following[0].islower() or word.lower() in compounds)
