@@ -56,6 +56,16 @@ def contents(index):
     return sorted((hit.source, hit.text) for hit in index.search("tea", 10**6))
 
 
+def test_a_running_head_is_indexed_once(model):
+    def page(number):
+        head = "The kettle" if number % 2 else "Acme and sons"
+        return [[head], [f"Step {number} is easy."], [f"Total: {number * number * 7}"], [f"Page {number + 2} of 8"]]
+
+    documents.pdf("docs/a.pdf", *map(page, range(1, 7)))
+    text = "\n".join(text for _, text in contents(mirada.index("docs", "docs.index", model)))
+    assert [text.count(each) for each in ("The kettle", "Acme", "of 8", "is easy", "Total")] == [1, 1, 1, 6, 6]
+
+
 @pytest.mark.parametrize("measure", ["cosine", "dot", "euclidean", "manhattan"])
 def test_scores_are_the_models_own_with_its_prompts_and_measure(saved, measure):
     folder = Path(shutil.copytree(saved("bert")[0], "model"))

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +23,8 @@ DOCUMENTS = (".pdf", ".docx", ".txt", ".text", *MARKUP)
 TABLES = ("csv", "tsv", "xlsx", "jsonl", "json", "parquet")
 SHORT = 200  # characters. A heading or an item of a list says too little alone, so it is joined to what follows.
 LINES_AT_ONCE, LINES_TO_JUDGE = 1000, 200
+EDGE = 2  # paragraphs at each end of a page, which may be running heads
+UNNUMBERED_PAGES = 50  # by which a printed number may differ from the page's place in the file
 ENDED = re.compile(r"[.!?…。！？][\"'”’»)\]]*$")
 
 
@@ -96,11 +98,13 @@ class Reading:
             if is_table:
                 yield from self._rows(table, table.rows)
             elif format != "text":
-                yield from _joined(_block(table.unit, [row]) for row in table if row.inputs[0])
+                rows = (row for row in table if row.inputs[0])
+                kept = _without_running_heads(rows) if table.unit == "page" else rows
+                yield from _joined(_block(table.unit, [row]) for row in kept)
             else:
                 head = list(itertools.islice(table, LINES_TO_JUDGE))
-                rows = itertools.chain(head, table)
-                yield from self._rows(table, rows) if self._is_list(head) else _joined(_paragraphs(rows))
+                lines = itertools.chain(head, table)
+                yield from self._rows(table, lines) if self._is_list(head) else _joined(_paragraphs(lines))
 
     def _rows(self, table: Table, rows: Iterator[Row]) -> Iterator[Block]:
         for row in rows:
@@ -117,7 +121,31 @@ class Reading:
             return self._layout.lines
         text = "\n".join(row.inputs[0] for row in head).strip()
         is_document = self._in_folder or self._path.suffix.lower() in MARKUP or "\n\n" in text
-        return not is_document and not _is_wrapped(text, list(wrapping.unwrapped(text)))
+        if is_document or _is_wrapped(text, list(wrapping.unwrapped(text))):
+            return False
+        if "\n" in text:
+            tell(f"{self._path}: each line is a passage. To join short lines, pass --paragraphs.")
+        return True
+
+
+def _without_running_heads(paragraphs: Iterator[Row]) -> Iterator[Row]:
+    """A title or a page's number at the edge of page after page is kept only the first time, or it would be the best
+    hit for its words. Left and right pages may each have their own."""
+    recent: deque[set[str]] = deque(maxlen=2)
+    for page, group in itertools.groupby(paragraphs, lambda row: row.line):
+        rows = list(group)
+        at_edges = (at for at in range(len(rows)) if not EDGE <= at < len(rows) - EDGE)
+        forms = {at: _recurring_forms(rows[at].inputs[0], page) for at in at_edges}
+        yield from (row for at, row in enumerate(rows) if not any(forms.get(at, set()) & each for each in recent))
+        recent.append(set().union(*forms.values()))
+
+
+def _recurring_forms(text: str, page: int) -> set[str]:
+    """The text as it is, and with each number that could be the page's in a form that is the same on every page."""
+    if len(text) >= SHORT / 2 or ENDED.search(text):
+        return set()
+    numbers = (found for found in re.finditer(r"\d+", text) if abs(int(found[0]) - page) <= UNNUMBERED_PAGES)
+    return {text, *(f"{text[: each.start()]}\0{int(each[0]) - page}{text[each.end() :]}" for each in numbers)}
 
 
 def _is_wrapped(text: str, spans: list[tuple[int, int]]) -> bool:
