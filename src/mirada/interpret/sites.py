@@ -1,7 +1,6 @@
 """Where a network's attention layers are, and which layers and heads a user's numbers mean."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -67,7 +66,7 @@ def _kind(side: str, attends_to: str, stack: Any) -> Kind:
 def chosen_layers(layers: Any, depths: dict[str, int]) -> dict[str, list[int]]:
     """Negative numbers count from the end. Where one stack is shorter, it goes without the layers that it lacks."""
     deepest = max(depths.values())
-    wanted = range(deepest) if layers is None else layers if isinstance(layers, Iterable) else [layers]
+    wanted = range(deepest) if layers is None else layers if np.iterable(layers) else [layers]
     numbers = [checked_index(number, deepest, "layers") for number in wanted]
     if not numbers:
         raise InputError("Choose at least one layer")
@@ -78,8 +77,9 @@ def chosen_heads(off: Any, kinds: dict[str, Kind]) -> dict[str, set[int]]:
     """By the path of their attention."""
     chosen = defaultdict(set)
     form = "(layer, head)" if "self" in kinds else f"(kind, layer, head), where the kind is {' or '.join(kinds)}"
-    for entry in [] if off is None else off if isinstance(off, Iterable) else [off]:
-        place = ["self", *entry][-3:] if isinstance(entry, tuple | list | np.ndarray) and len(entry) <= 3 else []
+    for entry in [] if off is None else off if np.iterable(off) else [off]:
+        entry = entry.tolist() if isinstance(entry, np.ndarray) else entry
+        place = ["self", *entry][-3:] if isinstance(entry, tuple | list) and len(entry) <= 3 else []
         if len(place) != 3 or not isinstance(place[0], str) or place[0] not in kinds:
             raise InputError(f"Each head to switch off must be {form}, not {repr(entry)[:60]}")
         kind = kinds[place[0]]

@@ -195,6 +195,8 @@ def _of_wrapped(model: LoadedModel, wrapped: Wrapped) -> TraceInput:
 
 def _entities(model: LoadedModel, lens: Lens, text: Any, target: Any) -> Question:
     """That each word of an entity has one of its kind's tags."""
+    if not isinstance(target, Entity | str | None):
+        raise InputError(f"target must be an entity, its text or its label, not {repr(target)[:60]}")
     pieces = model.tokenizer.split(text)
     about = _of_wrapped(model, wrapped := model.tokenizer.wrap(pieces.ids))
     found = [target] if isinstance(target, Entity) else entities.entities(model, [text])[0]
