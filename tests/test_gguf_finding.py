@@ -53,6 +53,7 @@ def test_only_the_named_file_is_fetched_and_then_needs_no_network(site):  # noqa
     site.asked.clear()
     for label in ("Q4_K_M", "Q8_0", "Tea-1B.Q4_K_M.gguf"):
         assert np.array_equal(mirada.load(f"{NAME}:{label}").logits(IDS), logits)
+    assert np.array_equal(mirada.load(f"hf.co/{NAME}:Q8_0").logits(IDS), logits)
     assert not site.asked
     site.close()
     refused(f"{NAME}:Q4_K_S", "check the network")
@@ -70,6 +71,7 @@ def test_a_wrong_name_gets_the_choices(site):  # noqa: F811
     refused(site.folder, "Tea-1B-UD-Q4_K_M.gguf")
     refused(f"{NAME}:1B", "several")
     refused("other/model:Q8_0", "neither a folder nor a model")
+    refused("smollm2:135m", "ollama show --modelfile")
     assert not fetched(site)
 
 

@@ -94,6 +94,17 @@ def test_a_bad_request_is_told_why(site, route, body, status, words):
     assert response.body["error"].keys() == {"message", "type", "param", "code"}
 
 
+def test_a_client_that_was_set_up_for_another_server_is_told_what_to_change(site):
+    def message(path, **headers):
+        return site.ask(path, {"messages": HELLO}, **headers).body["error"]["message"]
+
+    base, page = f"base URL http://127.0.0.1:{site.port}/v1", "http://localhost:3000"
+    assert message("/api/chat").endswith(f"not ollama's. Give an OpenAI client the {base}")
+    assert message("/chat/completions").endswith(f"did you mean /v1/chat/completions? Give your client the {base}")
+    assert message("/v1/chat/completions", Origin=page).endswith(f"--allow-origin {page}")
+    assert site.post("chat/completions", messages=HELLO, max_tokens=1, keep_alive="5m")["choices"]
+
+
 @pytest.mark.parametrize(("route", "request_"), [("completions", CompletionRequest), ("chat/completions", ChatRequest)])
 def test_no_value_of_any_field_fails_the_server(site, route, request_):
     base = {"max_tokens": 2, "messages": HELLO} if "chat" in route else {"max_tokens": 2}

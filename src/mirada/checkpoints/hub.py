@@ -26,6 +26,7 @@ from mirada.storage import as_path
 
 Check = Callable[[Path], object]
 TRIES, LONGEST_WAIT = 5, 300  # seconds; the Hub counts requests over five minutes
+OLLAMA_NAMES = "For a model of ollama's, give the file that `ollama show --modelfile NAME` names after FROM"
 # Called with a repository, a revision and its weight files' sizes before they are downloaded. It may fetch them itself.
 prefetch: ContextVar[Callable[[str, str | None, dict[str, int]], None]] = ContextVar(
     "prefetch", default=lambda *_: None
@@ -185,7 +186,7 @@ def _explain(error: BaseException, name: str, revision: str | None) -> Checkpoin
         return CheckpointError(f"{name} has no revision {revision!r}")
     unknown = f"{name!r} is neither a folder nor a model that you can reach on the Hugging Face Hub"
     if isinstance(error, errors.HFValidationError):
-        return CheckpointError(unknown)
+        return CheckpointError(unknown + f". {OLLAMA_NAMES}" * (":" in name))
     if status in (401, 403, 404) and not isinstance(error, errors.RemoteEntryNotFoundError):
         return UnreachableError(unknown)
     if status == 429 or status >= 500:

@@ -18,6 +18,7 @@ LOCAL = "127.0.0.1"
 LOOPBACK = re.compile(r"localhost|127(\.\d{1,3}){3}|\[::1\]")
 ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d{1,5})?")
 WITHOUT_KEY = re.compile(r"/health|/openapi\.json|/docs(/[\w./-]*)?")
+OWN_PAGES = "This server answers only its own pages"
 
 
 class Access:
@@ -48,8 +49,12 @@ class Access:
         if self._local and not LOOPBACK.fullmatch(name) and name not in self._names:  # a name made to resolve here
             raise Refusal("This server answers only at localhost", 403)
         if origin is not None and not {origin.lower(), "*"} & {f"http://{host}", *self.origins}:
-            raise Refusal("This server answers only its own pages", 403)
+            raise Refusal(self._foreign_page(origin), 403)
         self._authenticate(request)
+
+    def _foreign_page(self, origin: str) -> str:
+        advice = f"; to let in {origin}, start it with --allow-origin {origin}"
+        return OWN_PAGES + advice * bool(ORIGIN.fullmatch(origin) and len(origin) < 200)
 
     def _authenticate(self, request: Request) -> None:
         if self.has_key and not WITHOUT_KEY.fullmatch(request.scope["path"]):
@@ -71,6 +76,9 @@ class TokenAccess(Access):
         token = token or secrets.token_hex(24)
         super().__init__(key=token)
         self.query = f"?token={token}"
+
+    def _foreign_page(self, origin: str) -> str:
+        return OWN_PAGES
 
     def _authenticate(self, request: Request) -> None:
         if not self._is_key(request.query_params.get("token", "")):

@@ -28,10 +28,10 @@ def new_application(largest_body: int, access: Access, shape: Shape = one_line, 
         return response(Refusal.of(error), shape)
 
     @app.exception_handler(HTTPException)
-    async def refuse_route(_: Request, error: HTTPException) -> Response:
-        """A client that leaves /v1 out of its address, or uses a route that we lack, is shown which there are."""
-        routes = ", ".join(app.openapi()["paths"]) if error.status_code == 404 and app.openapi_url else ""
-        message = f"{error.detail}; this server has {routes}" if routes else error.detail
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        message = error.detail
+        if error.status_code == 404 and app.openapi_url:
+            message += f"; {_directions(request, list(app.openapi()['paths']))}"
         return response(Refusal(message, error.status_code), shape, error.headers)
 
     @app.exception_handler(RequestValidationError)
@@ -42,6 +42,16 @@ def new_application(largest_body: int, access: Access, shape: Shape = one_line, 
         return response(_malformed(fault), shape)
 
     return app
+
+
+def _directions(request: Request, routes: list[str]) -> str:
+    """For a client that asked for a route that we lack."""
+    path, base = request.scope["path"], f"{request.base_url}v1"
+    if path.startswith("/api/"):
+        return f"this server speaks OpenAI's API, not ollama's. Give an OpenAI client the base URL {base}"
+    if f"/v1{path}" in routes:
+        return f"did you mean /v1{path}? Give your client the base URL {base}"
+    return f"this server has {', '.join(routes)}"
 
 
 def _malformed(fault: Mapping[str, Any]) -> Refusal:

@@ -38,7 +38,7 @@ class Strict(BaseModel):
 class Asking(Strict):
     ignored: ClassVar[tuple[str, ...]] = (
         *("metadata", "store", "service_tier"),  # for OpenAI's own records
-        *("prediction", "prompt_cache_options", "prompt_cache_retention", "cache_prompt"),  # speed
+        *("prediction", "prompt_cache_options", "prompt_cache_retention", "cache_prompt", "keep_alive"),  # speed
     )
     model: str | None = Field(None, description="One of /v1/models; by default, the first that can do the task.")
     user: str | int | None = Field(None, description="Cached prompts are shared only where this is the same.")

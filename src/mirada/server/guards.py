@@ -39,7 +39,7 @@ class Guards:
     async def _body(self, request: Request) -> bytes:
         # A form can post to another site, but it can't post JSON.
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise Refusal("The request must be application/json", 415)
+            raise Refusal("The request must be JSON, with the header Content-Type: application/json", 415)
         if self._inside > limits.REQUESTS:
             raise Refusal(f"The server is busy with {limits.REQUESTS} requests; try again soon", 429, code="queue_full")
         self._check_size(int(request.headers.get("content-length", 0)))

@@ -32,8 +32,9 @@ class Writer:
         self._stream, self._encoder, self._added = stream, encoder, list(added)
         self._done = (0, 0)  # rows and bytes, set together so that an interruption can't part them
         self._started, self._on_terminal = False, stream.isatty()
-        if like is not None:
-            self._start(like.columns)
+        self._columns = None if like is None else list(like.columns)
+        if self._columns is not None and not self._on_terminal:  # there, notes on loading would follow the header
+            self._start(self._columns)
 
     @property
     def rows(self) -> int:
@@ -49,6 +50,7 @@ class Writer:
 
     def _start(self, columns: list[str]) -> None:
         if not self._started:
+            columns = columns if self._columns is None else self._columns
             self._append(self._encoder.start(columns, unique(self._added, columns)))
             self._started = True
 

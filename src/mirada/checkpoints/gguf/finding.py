@@ -16,7 +16,7 @@ from mirada.machine import require_memory
 from mirada.storage import as_path
 
 MAGIC = b"GGUF"
-ON_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+):(\S+)")
+ON_HUB = re.compile(r"(?:(?:hf|huggingface)\.co/)?(\w[\w.-]*/[\w.-]+):(\S+)")  # ollama puts the host first
 
 
 def is_gguf(name: str | os.PathLike[str]) -> bool:
