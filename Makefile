@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PINNED := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test test-processors test-gpu lint
+.PHONY: demo test test-processors test-arm test-gpu lint
 
 demo: .venv/installed
 	$(BIN)/mirada chat -m HuggingFaceTB/SmolLM2-135M-Instruct --max-new-tokens 120 \
@@ -15,6 +15,10 @@ test: .venv/installed-for-tests
 # After a change to the kernels. These compile them again, for processors that this machine isn't.
 test-processors: .venv/installed-for-tests
 	$(BIN)/pytest -m other_processors tests/test_targets.py tests/test_gguf_kernels.py
+
+# Each weight format on an emulated Arm processor.
+test-arm: .venv/installed
+	.ci/arm
 
 test-gpu: .venv/installed-for-tests
 	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(BIN)/pytest tests/test_gpu.py

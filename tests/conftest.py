@@ -15,6 +15,7 @@ from downloads import skip_if_unreachable
 import mirada
 
 hypothesis.settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+hypothesis.settings.register_profile("emulated", hypothesis.settings.get_profile("quick"), max_examples=10)
 hypothesis.settings.load_profile("quick")
 
 
