@@ -29,7 +29,8 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(python|sh|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 WITH_SAMPLES = [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))]
-ONLY_PARSED = re.compile(r"mirada (lab|compare)\b|mirada serve$|mirada chat$|torchrun")  # they wait, or take minutes
+# These wait, take minutes, or would empty the cache of whoever runs the tests.
+ONLY_PARSED = re.compile(r"mirada (lab|compare)\b|mirada serve$|mirada chat$|mirada cache .*--clear|torchrun")
 ADDRESS = "127.0.0.1:8000"
 SMALLER = {
     "HuggingFaceTB/SmolLM2-360M": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -131,13 +132,20 @@ def test_samples_run(page, desk):
                     reader.shell(line.removeprefix("$ "))
 
 
-def test_examples_in_help_are_valid_commands(capsys):
+def test_examples_in_help_are_valid_commands():
     for name, command in typer.main.get_command(app).commands.items():
-        assert run([name, "--help"]) == 0
-        shown = capsys.readouterr().out.splitlines()
+        shown = command.get_help(command.make_context(name, [], resilient_parsing=True)).splitlines()
         for line in command.examples:
             assert f"  {line}" in shown and shlex.split(line)[:2] == ["mirada", name]
             command.make_context(name, shlex.split(line)[2:])
+
+
+def test_quoted_lines_are_in_the_source():
+    """A block marked `py` is quoted, not run. A comment above each paragraph names its file."""
+    (quoted,) = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/teaching.md").read_text("utf-8"), re.M | re.S)
+    for comment, *lines in map(str.splitlines, quoted.split("\n\n")):
+        source = (ROOT / "src/mirada/nn" / comment.split()[1].rstrip(":")).read_text("utf-8")
+        assert lines and all(line in source for line in lines), comment
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
