@@ -19,7 +19,7 @@ from mirada.backends.pytorch import ACTIVATION_LAYERS as ACTIVATIONS
 from mirada.backends.pytorch import TorchOperations
 from mirada.efficient_attention import AttentionConfig, Mask, ScoreBias
 from mirada.engine.cache import FullCache, SequenceCache, WindowCache
-from mirada.kernels import select
+from mirada.kernels import read_ahead, select
 from mirada.kernels.formats import FloatMatrix, Int8Matrix, Packer
 from mirada.kernels.program import Variable
 from mirada.kernels.thread_pool import thread_pool
@@ -45,7 +45,8 @@ def on_kernels(forward, batch, *inputs, matrices=(), threads=2, int8=False, **op
             arrays[number] = guarded(array.shape)[0]
             arrays[number][:] = array
     packed = {matrix: (Int8Matrix if int8 else FloatMatrix).pack(matrix, Packer()) for matrix in matrices}
-    ops = ProgramBuilder(packed.get, lambda table: packed.get(table, table), cached=batch.starts is not None, **options)
+    options |= {"cached": batch.starts is not None, "threads": threads}
+    ops = ProgramBuilder(packed.get, lambda table: packed.get(table, table), **options)
     output = forward(ops, *(ops.input(number, sum(array.shape[1:])) for number, array in enumerate(arrays)))
     result, memory = guarded((batch.rows, output.width))
     output.home = Variable(lambda _: result)
@@ -312,6 +313,17 @@ def test_noise_depends_on_the_token_and_not_on_its_neighbours():
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="this system can't fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
+@given(st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=3), min_size=2, max_size=4), st.integers(1, 5))
+def test_a_thread_reads_ahead_from_the_first_panel_that_it_will_be_dealt(counts, threads):
+    phases = [[torch.empty(4, count, 10, 16) for count in phase] for phase in counts]
+    for planned, following in zip(read_ahead.plan(phases, threads), phases[1:], strict=False):
+        panels = [(matrix, panel) for matrix in following for panel in range(matrix.shape[1])]
+        for thread, (start, end, plane) in enumerate(planned):
+            matrix, panel = panels[len(panels) * thread // threads]
+            assert (start, start + plane) == (matrix[0, panel].data_ptr(), matrix[1, panel].data_ptr())
+            assert start < end <= matrix[1].data_ptr()
+
+
 def test_a_forked_child_gets_its_own_threads(llama):
     expected = llama.generate("ab", max_new_tokens=5).token_ids
 

@@ -122,9 +122,8 @@ class CpuBackend:
         return evaluating(self._threads)
 
     def segment(self, nodes: list[Node], inputs: list[Node], outputs: list[Node], cached: bool, draft: bool) -> Segment:
-        builder = ProgramBuilder(
-            self._draft_matrix if draft else self._matrix, self._table, cached, self.precision != "float32"
-        )
+        matrix = self._draft_matrix if draft else self._matrix
+        builder = ProgramBuilder(matrix, self._table, cached, self.precision != "float32", self._threads)
         buffers = evaluate(nodes, {node: builder.input(n, node.width) for n, node in enumerate(inputs)}, builder)
         program = builder.finish([buffers[node] for node in outputs])
         return lambda batch, values: program.run(thread_pool(self._threads), values, batch, batch.cache_version)

@@ -1,8 +1,9 @@
 """Tiled attention with an online softmax, the FlashAttention algorithm: no n × n matrix exists.
 
-A task takes one span of a sequence's queries and one key-value head. Each query of each head in that group is a
-"line". The keys come in tiles of 64 that start at fixed positions, so a query's result does not depend on its span.
-A tile that the mask hides from a span is never read. Scores are scaled to base 2, whose powers are cheaper.
+A task takes one span of a sequence's queries, and the heads that share a key-value head, or some of them. Each query of
+each of those is a "line". The keys come in tiles of 64 that start at fixed positions, so a query's result does not
+depend on its span. A tile that the mask hides from a span is never read. Scores are scaled to base 2, whose
+powers are cheaper.
 """
 
 import math
@@ -17,9 +18,9 @@ from mirada.kernels.formats.floats import multiply_full
 from mirada.kernels.functions import LOG2_E, exp2, tanh
 from mirada.kernels.jit import inlined, subroutine
 from mirada.kernels.kernel import Kernel
-from mirada.kernels.key_tiles import gather, gather_halves
+from mirada.kernels.key_tiles import gather, gather_halves, next_tile
 from mirada.kernels.masking import ALL, all_in_window, bit_length, mask_arguments, seen
-from mirada.kernels.memory import Pointer, address_of, fields, floats, integers, record_at
+from mirada.kernels.memory import CACHE_LINE, Pointer, address_of, fields, floats, integers, record_at
 from mirada.kernels.pairs import multiply_pairs, pair_across, pair_along
 from mirada.kernels.product import multiply, multiply_halves
 from mirada.kernels.spans import SPAN, SPAN_BYTES
@@ -38,7 +39,7 @@ from mirada.kernels.vectors import (
 # Key j of a head starts at keys + head × head_stride + slots[j] × slot_stride, in floats; values likewise.
 # With `halves`, both are float16, so a float's place holds two numbers.
 ATTENTION = fields(
-    f"q keys values y spans slots head_stride slot_stride halves heads group size {masking.FIELDS}"
+    f"q keys values y spans slots head_stride slot_stride halves heads group splits size {masking.FIELDS}"
     " bias bias_columns bias_origin bias_relative distances may_round",
     floats="scale softcap",
 )
@@ -62,12 +63,18 @@ def arguments(config: AttentionConfig, may_round: bool = False) -> dict[str, Any
     return {
         "block": 1,
         "parts": config.kv_heads,
+        "splits": 1,
         "scale": config.scale * LOG2_E,
         "softcap": (config.softcap or 0.0) * LOG2_E,
         "may_round": may_round,
         **shape,
         **mask_arguments(config.mask),
     }
+
+
+def splits(config: AttentionConfig, spans: int, threads: int) -> int:
+    """Into how many tasks to cut each group of heads. Each reads the keys again, so only idle threads repay that."""
+    return min(max(threads // max(spans * config.kv_heads, 1), 1), config.heads // config.kv_heads)
 
 
 def bias_arguments(bias: ScoreBias | None) -> dict[str, Any]:
@@ -88,10 +95,12 @@ def scratch_bytes(config: AttentionConfig, bias: ScoreBias | None = None) -> int
     return 4 * (PANEL * (2 + BAND + 3 * padded) + 2 * padded + lines * (2 * padded + 2 * LANES + 4)) + extra
 
 
-def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) -> None:
+def _attend(address: int, span_number: int, _: int, part: int, scratch: int) -> None:
     op = record_at(address, ATTENTION)
     span = record_at(op.spans + span_number * SPAN_BYTES, SPAN)
-    size, group, heads, scale = op.size, op.group, op.heads, splat(op.scale)
+    size, heads, scale, kv_head = op.size, op.heads, splat(op.scale), part // op.splits
+    first_head, last_head = op.group * part // op.splits, op.group * (part + 1) // op.splits
+    group = last_head - first_head
     padded, lines, q, y = (size + LANES - 1) & -LANES, span.queries * group, floats(op.q), floats(op.y)
 
     offsets = integers(scratch)  # [key]
@@ -110,7 +119,7 @@ def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) 
         key_rows[d] = d * PANEL
     line = 0
     for query in range(span.queries):
-        for head in range(kv_head * group, (kv_head + 1) * group):
+        for head in range(first_head, last_head):
             positions[line], head_of[line] = span.position + query, head
             source = q + ((span.row + query) * heads + head) * size
             for d in range(0, size, LANES):
@@ -132,8 +141,12 @@ def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) 
         gathered = bit_length(seen(op, first, last, start, end - start))
         if gathered:
             slots = integers(op.slots) + (span.first_slot + start)
+            # Gathering and each of the products prefetch a share of the next tile, so that memory never rests.
+            place, quarter = next_tile(op, kv_head, integers(op.slots) + span.first_slot, start, end)
+            portion = quarter // (1 + 2 * ((lines + TILE_ROWS - 1) // TILE_ROWS))
+            pace = min(CACHE_LINE, 2 * CACHE_LINE * portion // (gathered * size) + 1)
             if narrow:
-                values = floats(gather_halves(op, kv_head, slots, gathered, end - start - PANEL, offsets, keys))
+                values = floats(gather_halves(op, kv_head, slots, gathered, offsets, keys, (place, pace, quarter)))
             else:
                 values = floats(gather(op, kv_head, slots, gathered, offsets, keys, spare))
             unmasked = gathered == PANEL and all_in_window(op, first, last, start)
@@ -156,8 +169,11 @@ def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) 
                     count = bit_length(seen(op, positions[line], positions[line + rows - 1], start, gathered))
                     if not count:
                         continue
-                asking = queries + line * padded
-                _multiply(narrow, (asking, padded, keys, key_rows, scores, PANEL, rows, size, count, 0))
+                asking, place = queries + line * padded, place + portion
+                _multiply(
+                    narrow,
+                    (asking, padded, keys, key_rows, scores, PANEL, rows, size, count, 0, (place, pace, quarter)),
+                )
                 if op.softcap:
                     _cap(scores, rows, count, op.softcap)
                 if op.distances:
@@ -173,8 +189,11 @@ def _attend(address: int, span_number: int, _: int, kv_head: int, scratch: int) 
                     else:
                         _hide(row, count, bits)
                         _soften(row, count, so_far, mixed + at * padded, padded)
-                sums = mixed + line * padded
-                _multiply(narrow, (scores, PANEL, values, offsets, sums, padded, rows, count, padded, 1))
+                sums, place = mixed + line * padded, place + portion
+                _multiply(
+                    narrow,
+                    (scores, PANEL, values, offsets, sums, padded, rows, count, padded, 1, (place, pace, quarter)),
+                )
         start += PANEL
         if not op.period and min(first, start) >= op.global_tokens:  # only the window is left
             start, end = max(start, (first - op.reach) & -PANEL), min(end, last + op.reach + 1)

@@ -10,7 +10,8 @@ from mirada.kernels.memory import fields
 
 # An instruction is a header and then the kernel's own arguments. Its rows are split evenly into blocks of at most
 # `block`, and each block into `parts`, such as panels or heads. One part of one block is a task.
-HEADER = fields("code rows block parts ends_phase")
+# `read_ahead` is the address of a record for each thread, or 0.
+HEADER = fields("code rows block parts ends_phase read_ahead")
 HEADER_BYTES = HEADER.itemsize
 INSTRUCTION_WORDS = 32
 

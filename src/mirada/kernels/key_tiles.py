@@ -5,7 +5,7 @@ from typing import Any
 from mirada.kernels.jit import inlined, subroutine
 from mirada.kernels.memory import Pointer, address_of, floats, prefetch, touch
 from mirada.kernels.rowwise import copy
-from mirada.kernels.target import LANES, PANEL
+from mirada.kernels.target import LANES, PANEL, PLANES
 from mirada.kernels.vectors import load_stored, load_strided, store, transpose
 
 
@@ -43,23 +43,30 @@ def gather(op: Any, head: int, slots: Pointer, count: int, offsets: Pointer, key
 
 @subroutine
 def gather_halves(
-    op: Any, head: int, slots: Pointer, count: int, following: int, offsets: Pointer, keys: Pointer
+    op: Any, head: int, slots: Pointer, count: int, offsets: Pointer, keys: Pointer, ahead: tuple[int, int, int]
 ) -> int:
-    """The same, with nothing widened. Meanwhile it prefetches the next tile, if `following` keys make a whole one."""
-    words, slot_stride, whole = op.size // 2, op.slot_stride, (count + LANES - 1) & -LANES
-    from_keys, from_values = floats(op.keys) + head * op.head_stride, floats(op.values) + head * op.head_stride
+    """The same, with nothing widened. It prefetches as a product with the keys would."""
+    place, pace, quarter = ahead
+    whole, from_keys = (count + LANES - 1) & -LANES, floats(op.keys) + head * op.head_stride
     for key in range(whole):
-        offsets[key] = slots[min(key, count - 1)] * slot_stride
-    key, line = 0, 0
+        offsets[key] = slots[min(key, count - 1)] * op.slot_stride
     for block in range(0, whole, LANES):
-        for word in range(0, words, 4):
+        for word in range(0, op.size // 2, 4):
             transpose("float16", from_keys + word, offsets + block, keys + (2 * word * PANEL + block // 2), PANEL)
-            if following >= PANEL:
-                for _ in range(2):  # cache lines of a key and the value behind it, at each of four places
-                    for each in range(PANEL + key, PANEL + key + PANEL, PANEL // 4):
-                        prefetch(from_keys + (slots[each] * slot_stride + line))
-                    key, line = (key, line + LANES) if line + LANES < 2 * words else (key + 1, 0)
-    return address_of(from_values)
+            for number in range(PLANES):
+                prefetch(floats(place + number * quarter))
+            place += pace
+    return op.values + 4 * head * op.head_stride
+
+
+@inlined
+def next_tile(op: Any, head: int, slots: Pointer, start: int, end: int) -> tuple[int, int]:
+    """Where the tile after this one probably lies, and a quarter of its bytes. After the last comes the next head."""
+    start += PANEL
+    if start >= end:
+        start, head = max(end - 1 - max(op.reach, 0), 0), head + 1
+    place = op.keys + 4 * (head * op.head_stride + slots[start] * op.slot_stride)
+    return place, min(PANEL, end - start) * op.slot_stride
 
 
 @inlined

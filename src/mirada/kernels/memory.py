@@ -15,6 +15,7 @@ from mirada.kernels.target import TARGET
 
 Pointer: TypeAlias = Any  # p[i] reads or writes an element, and p + i moves by i elements
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+CACHE_LINE = 64
 
 
 def fields(integers: str, floats: str = "") -> np.dtype:
@@ -35,6 +36,10 @@ def call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
     """Emit a call to one of LLVM's own functions."""
     signature = ir.FunctionType(returns, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def emit_read(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1, typ=kind)
 
 
 def emit_prefetch(builder: Any, address: Any) -> None:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
+from mirada.kernels import read_ahead
 from mirada.kernels.kernel import HEADER, INSTRUCTION_WORDS, Kernel
 from mirada.kernels.memory import address
 from mirada.kernels.target import LANES
@@ -48,6 +50,7 @@ class Instruction:
     kernel: Kernel
     arguments: dict[str, Any]  # the header's and the kernel's: numbers, Variables, Buffers, or None for no address
     phase: int
+    panels: Tensor | None = None  # of the weights that it reads, one for each of its parts
 
 
 class Program:
@@ -65,7 +68,8 @@ class Program:
         blanks: dict[int, Hashable] = {}  # a place in the table -> what goes there
         for number, instruction in enumerate(instructions):
             ends_phase = number + 1 == len(instructions) or instructions[number + 1].phase != instruction.phase
-            arguments = {"code": instruction.kernel.code, "ends_phase": ends_phase, **instruction.arguments}
+            header = {"code": instruction.kernel.code, "ends_phase": ends_phase, "read_ahead": 0}
+            arguments = header | instruction.arguments
             for place, (name, kind, *_) in enumerate(HEADER.descr + instruction.kernel.arguments.descr):
                 value = arguments[name]
                 if isinstance(value, Variable | Buffer):
@@ -81,6 +85,7 @@ class Program:
         self._fillers = np.array([numbers[blank] for blank in blanks.values()], np.int64)
         self._cache_version: object = object()
         self._layout: object = None
+        self._read_ahead = np.empty((0, 0))
 
     def run(
         self, threads: ThreadPool, inputs: Sequence[np.ndarray] = (), batch: Any = None, cache_version: object = None
@@ -90,6 +95,8 @@ class Program:
         row_bytes = 4 * max([rows(call) for rows in self._row_counts], default=0)
         with threads.lock:
             workspace = threads.workspace(self._floats_per_row * row_bytes)
+            if self._read_ahead.shape[1] != threads.count:
+                self._plan_read_ahead(threads.count)
             if self._cache_version != cache_version:
                 words += [word(variable(call)) for variable in self._slow]
             if self._layout != (workspace, row_bytes):
@@ -99,6 +106,15 @@ class Program:
             self._table.put(self._places, self._words.take(self._fillers))
             threads.run(self._table, self._scratch_bytes)
         return [output(call) for output in self._outputs]
+
+    def _plan_read_ahead(self, threads: int) -> None:
+        phases: dict[int, list[Tensor]] = {}
+        for each in self._instructions:
+            if each.panels is not None:
+                phases.setdefault(each.phase, []).append(each.panels)
+        self._read_ahead = read_ahead.plan(list(phases.values()), threads) if phases else np.empty((0, threads))
+        planned = dict(zip(phases, map(address, self._read_ahead), strict=True))
+        self._table[:, HEADER.names.index("read_ahead")] = [planned.get(each.phase, 0) for each in self._instructions]
 
 
 def run_once(kernel: Kernel, threads: int, scratch_bytes: int = 0, **arguments: Any) -> None:

@@ -9,7 +9,18 @@ from typing import Any
 
 from mirada.kernels.jit import inlined, subroutine
 from mirada.kernels.kernel import HEADER, HEADER_BYTES, INSTRUCTION_WORDS
-from mirada.kernels.memory import Pointer, atomic_add, atomic_read, atomic_write, call_address, integers, record_at
+from mirada.kernels.memory import (
+    CACHE_LINE,
+    Pointer,
+    atomic_add,
+    atomic_read,
+    atomic_write,
+    call_address,
+    integers,
+    prefetch,
+    record_at,
+)
+from mirada.kernels.target import PLANES
 
 # The board is the words that threads share. Those that change often have a cache line each.
 LINE = 16
@@ -18,6 +29,7 @@ PHASE, UNFINISHED = LINE, LINE + 1  # the phase's first instruction; its tasks t
 RUNS = 2 * LINE  # a line for each thread, holding (the end of its run << 32) + its next task
 
 INSTRUCTION_BYTES = 8 * INSTRUCTION_WORDS
+READ_AT_ONCE = 2 * CACHE_LINE  # of each plane, between two looks for work
 SPINS_BEFORE_YIELDING = 2000
 YIELDS_BEFORE_SLEEPING = 2000  # about a millisecond: longer than Python takes between two decoding steps
 
@@ -28,16 +40,23 @@ def work(address: int, thread: int, program: int) -> None:
     if thread == 0:
         atomic_write(board + RUNNING, 1)
         _open_phase(board, program)
-    done, idle = 0, 0
+    done, idle, ahead, ahead_end, plane = 0, 0, 0, 0, 0
     while True:
         task = _claim(board, thread)
         if task >= 0:  # the phase can't change until this is reported, so it is safe to read
+            if record_at(board[PHASE], HEADER).read_ahead:
+                ahead, ahead_end, plane = _to_read_ahead(board[PHASE], thread)
             _run(board[PHASE], task, board[SCRATCH] + thread * board[SCRATCH_BYTES])
             done, idle = done + 1, 0
         elif done:
             if atomic_add(board + UNFINISHED, -done) == done:
                 _open_phase(board, _measure(board[PHASE])[1])
             done = 0
+        elif ahead < ahead_end and (thread or atomic_read(board + RUNNING)):
+            for line in range(ahead, ahead + READ_AT_ONCE, CACHE_LINE):
+                for number in range(PLANES):
+                    prefetch(integers(line + number * plane))
+            ahead += READ_AT_ONCE
         else:
             idle += 1
             tired = thread == 0 or idle > SPINS_BEFORE_YIELDING + YIELDS_BEFORE_SLEEPING or atomic_read(board + CLOSING)
@@ -58,6 +77,12 @@ def _claim(board: Pointer, thread: int) -> int:
             if state & 0xFFFFFFFF < state >> 32:
                 return state & 0xFFFFFFFF
     return -1
+
+
+@inlined
+def _to_read_ahead(instruction: int, thread: int) -> tuple[int, int, int]:
+    own = integers(record_at(instruction, HEADER).read_ahead) + 3 * thread
+    return own[0], own[1], own[2]
 
 
 @inlined

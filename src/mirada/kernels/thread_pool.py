@@ -27,7 +27,7 @@ class ThreadPool:
 
     def __init__(self, threads: int) -> None:
         self.lock = threading.Lock()
-        self._threads = threads
+        self.count = threads
         self._work = compiled(schedule.work, "void(int64, int64, int64)").ctypes
         self._workspace = self._scratch = aligned_bytes(0)
         self._board = aligned_bytes(8 * (schedule.RUNS + threads * schedule.LINE)).view(np.int64)
@@ -53,7 +53,7 @@ class ThreadPool:
     def run(self, instructions: np.ndarray, scratch_bytes: int) -> None:
         if scratch_bytes > self._board[schedule.SCRATCH_BYTES]:
             each = scratch_bytes + -scratch_bytes % ALIGNMENT
-            self._scratch = aligned_bytes(each * self._threads)
+            self._scratch = aligned_bytes(each * self.count)
             self._board[[schedule.SCRATCH, schedule.SCRATCH_BYTES]] = self._scratch.ctypes.data, each
         start = address(instructions)
         self._board[schedule.END] = start + instructions.nbytes

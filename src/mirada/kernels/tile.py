@@ -13,11 +13,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mirada.kernels.memory import I64, emit_prefetch
+from mirada.kernels.memory import CACHE_LINE, I64, emit_prefetch, emit_read
 from mirada.kernels.target import LANES, PLANES, TARGET, TILE_ROWS
 from mirada.kernels.vectors import FLOATS, emit_splat
-
-CACHE_LINE = 64
 
 
 class InnerProduct(ABC):
@@ -29,12 +27,17 @@ class InnerProduct(ABC):
     sums_in_memory = False  # for a step that needs all the registers itself
     prefetches = False  # a long step spreads its own prefetches over its length
     tail_bytes = 4  # of one column of b, in a row of a panel's tail
+    unpacked: "InnerProduct | None" = None  # gives the same sums from a larger form, which many rows repay making
 
     @abstractmethod
     def emit_step(self, strip: "Strip", a: Any, b: Any, step: Any) -> None: ...
 
     def emit_end(self, strip: "Strip", b: Any) -> None:  # noqa: B027 (floats need nothing)
         """After the last step of a call."""
+
+    def emit_unpack(self, builder: Any, source: Any, target: Any) -> None:
+        """One step of one plane, into the form that `unpacked` reads."""
+        raise NotImplementedError
 
 
 INNER_PRODUCTS: dict[
@@ -56,20 +59,40 @@ class Operands(NamedTuple):
     plane: Any = None  # for weights: from one vector of a row to the next
     ahead: Any = None  # where in the first plane to prefetch meanwhile
     pace: Any = None  # bytes of that for each cache line of b
+    ahead_plane: Any = None  # from there to the next of the four places that are prefetched, if that isn't `plane`
     unrolled: int = 1  # steps in one turn of the loop
     tail: Any = None  # rows that a format keeps after a panel's last step, once `depth` reaches that; until then, 0
 
 
 @intrinsic(prefer_literal=True)
 def multiply_panel(_: Any, name: Any, rows: Any, operands: Any) -> Any:
-    """A tile across one whole panel of stored weights. The operands are all but `b_rows` and `unrolled`."""
+    """A tile across one whole panel of stored weights. It takes the `Operands` that weights have."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        names = [name for name in Operands._fields if name not in ("b_rows", "unrolled")]
+        names = [name for name in Operands._fields if name not in ("b_rows", "ahead_plane", "unrolled")]
         values = Operands(**dict(zip(names, cgutils.unpack_tuple(builder, args[2]), strict=True)))
         emit_any_shape(builder, args[1], I64(PLANES), [PLANES], INNER_PRODUCTS[name.literal_value], values)
 
     return types.void(name, types.int64, types.UniTuple(types.int64, 11)), emit
+
+
+@intrinsic(prefer_literal=True)
+def unpack_step(_: Any, name: Any, source: Any, target: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        INNER_PRODUCTS[name.literal_value].emit_unpack(builder, *args[1:])
+
+    return types.void(name, types.int64, types.int64), emit
+
+
+@intrinsic(prefer_literal=True)
+def multiply_unpacked(_: Any, name: Any, operands: Any, plane: Any) -> Any:
+    """The largest tile across a panel that `unpack_step` wrote. It takes the first seven of `Operands`."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        values = Operands(*cgutils.unpack_tuple(builder, args[1]))._replace(plane=args[2])
+        emit_shape(builder, TILE_ROWS, PLANES, INNER_PRODUCTS[name.literal_value].unpacked, values)
+
+    return types.void(name, types.UniTuple(types.int64, 7), types.int64), emit
 
 
 def emit_any_shape(builder: Any, rows: Any, vectors: Any, widths: list[int], inner: InnerProduct, at: Operands) -> None:
@@ -153,7 +176,7 @@ class Strip:
         done = self.address(I64(0), (self.address(part, (self.number, at.depth, parts)), size, at.pace))
         reached = builder.add(at.ahead, builder.udiv(done, I64(PLANES * CACHE_LINE)))
         for line, plane in product(range(-(-size * count // (PLANES * CACHE_LINE))), range(PLANES)):
-            emit_prefetch(builder, self.address(reached, (plane, at.plane), (line, at.pace)))
+            emit_prefetch(builder, self.address(reached, (plane, at.ahead_plane or at.plane), (line, at.pace)))
 
     def vectors_of_b(self, b: Any, step: Any, kind: Any, vector_bytes: int) -> list[Any]:
         """One row of b, across the strip."""
@@ -175,4 +198,4 @@ class Strip:
         return base
 
     def read(self, address: Any, kind: Any) -> Any:
-        return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=1, typ=kind)
+        return emit_read(self.builder, address, kind)

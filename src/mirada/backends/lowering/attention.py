@@ -44,14 +44,14 @@ class AttentionOperations(RecurrentOperations):
                 "halves": self._quantised,
             }
         heads, by_position = (config.heads, config.kv_heads), bias is not None or config.mask != Mask()
+        tasks = self._once((kind, heads, by_position), lambda: self._tasks(kind, config, by_position))
         self._need_scratch(attention.scratch_bytes(config, bias))
         return self._add(
             attention.ATTEND,
             y,
             q=q,
-            **attention.arguments(config, may_round=self._quantised and kind is None and not config.causal),
+            **attention.arguments(config, may_round=self._quantised and kind is None and not config.causal) | tasks,
             **source,
-            **self._once((kind, heads, by_position), lambda: self._spans(kind, config, by_position)),
             **self._once(("bias", bias), lambda: attention.bias_arguments(bias)),
         )
 
@@ -92,7 +92,7 @@ class AttentionOperations(RecurrentOperations):
     def _checked_slots(self, slots: Variable, kind: Hashable) -> Variable:
         return within(slots, self._capacity(kind), "A slot is outside the key-value cache of {:,}")
 
-    def _spans(self, kind: Hashable, config: AttentionConfig, by_position: bool) -> dict[str, Variable]:
+    def _tasks(self, kind: Hashable, config: AttentionConfig, by_position: bool) -> dict[str, Variable]:
         most = attention.queries_per_span(config)
 
         def plan(call: Call) -> tuple[np.ndarray, np.ndarray]:
@@ -110,4 +110,8 @@ class AttentionOperations(RecurrentOperations):
         planned = Variable(plan)
         spans, slots = Variable(lambda call: planned(call)[0]), Variable(lambda call: planned(call)[1])
         slots = slots if kind is None else self._checked_slots(slots, kind)
-        return {"spans": spans, "rows": Variable(lambda call: len(spans(call))), "slots": slots}
+        tasks = {"spans": spans, "rows": Variable(lambda call: len(spans(call))), "slots": slots}
+        if attention.splits(config, 1, self._threads) > 1:
+            splits = Variable(lambda call: attention.splits(config, len(spans(call)), self._threads))
+            tasks |= {"splits": splits, "parts": Variable(lambda call: config.kv_heads * splits(call))}
+        return tasks

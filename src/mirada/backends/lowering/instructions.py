@@ -28,7 +28,9 @@ class Instructions:
         table: Callable[[Tensor], Matrix | Tensor],
         cached: bool,
         quantised: bool = False,
+        threads: int = 1,
     ) -> None:
+        self._threads = threads
         self._matrix, self._table, self._cached, self._quantised = matrix, table, cached, quantised
         self._cache_dtype = torch.float16 if quantised else torch.float32
         self._instructions: list[Instruction] = []
@@ -57,12 +59,15 @@ class Instructions:
     def positions(self) -> Buffer:
         return self._positions
 
-    def _add(self, kernel: Kernel, y: Any, **arguments: Any) -> Any:
-        """An instruction that writes y, in the phase after the last one that writes what it reads."""
+    def _add(self, kernel: Kernel, y: Any, reads: Tensor | None = None, **arguments: Any) -> Any:
+        """An instruction that writes y, in the phase after the last one that writes its operands.
+
+        `reads` are the panels of a matrix, which idle threads prefetch.
+        """
         read = (value for value in arguments.values() if isinstance(value, Buffer | Variable))
         phase = self._written_in[y] = 1 + max((self._written_in.get(value, 0) for value in read), default=0)
         defaults = {"y": y, "rows": getattr(y, "rows", self._all_rows), "block": rowwise.BLOCK_ROWS, "parts": 1}
-        self._instructions.append(Instruction(kernel, defaults | arguments, phase))
+        self._instructions.append(Instruction(kernel, defaults | arguments, phase, reads))
         return y
 
     def _need_scratch(self, *sizes: int) -> None:

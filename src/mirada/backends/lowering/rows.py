@@ -51,7 +51,7 @@ class RowOperations(Instructions):
             x = self._add(step.kernel, Buffer(x.rows, step.width), x=x, **step.arguments)
         self._need_scratch(linear.SCRATCH_BYTES)
         kernel, arguments = product_call(matrix, x, x.width, bias)
-        return self._add(kernel, y, **arguments, **_epilogue(y, **epilogue))
+        return self._add(kernel, y, matrix.panels, **arguments, **_epilogue(y, **epilogue))
 
     def elementwise(self, x: Buffer, scale: float = 1.0, factors: Buffer | None = None, **epilogue: Any) -> Buffer:
         return self.columns(x, 0, x.width, scale, factors, **epilogue)

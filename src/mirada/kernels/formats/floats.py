@@ -66,14 +66,14 @@ FLOAT32 = INNER_PRODUCTS["float32"]
 
 @intrinsic(prefer_literal=True)
 def multiply_floats(_: Any, storage: Any, rows: Any, vectors: Any, operands: Any) -> Any:
-    """A tile across one to four vectors, whose rows may lie anywhere."""
+    """A tile across one to four vectors, whose rows may lie anywhere. It takes `Operands` without `plane`."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        inner = INNER_PRODUCTS[storage.literal_value]
-        values = Operands(*cgutils.unpack_tuple(builder, args[3]))._replace(plane=inner.b_bytes * LANES)
+        inner, given = INNER_PRODUCTS[storage.literal_value], cgutils.unpack_tuple(builder, args[3])
+        values = Operands(*given[:8], inner.b_bytes * LANES, *given[8:])
         emit_any_shape(builder, args[1], args[2], [1, 2, 3, 4], inner, values)
 
-    return types.void(storage, types.int64, types.int64, types.UniTuple(types.int64, 8)), emit
+    return types.void(storage, types.int64, types.int64, types.UniTuple(types.int64, len(operands))), emit
 
 
 @intrinsic

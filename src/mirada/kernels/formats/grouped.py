@@ -45,7 +45,7 @@ from mirada.kernels.formats.rotation import (
 )
 from mirada.kernels.kernel import Kernel
 from mirada.kernels.linear import linear_kernel
-from mirada.kernels.memory import I32, I64, emit_opaque, fields, floats, integers, record_at
+from mirada.kernels.memory import I32, I64, emit_opaque, emit_read, fields, floats, integers, record_at
 from mirada.kernels.program import run_once
 from mirada.kernels.slabs import Slabs
 from mirada.kernels.target import LANES, PANEL, PLANES
@@ -98,48 +98,81 @@ class GroupedMatrix(RotatedMatrix):
 
 
 class GroupedProduct(InnerProduct):
-    """A group's products are summed as integers, in registers, and then scaled and added to floats in memory."""
+    """A group's products are summed as integers, in registers, and then scaled and added to floats in memory.
 
-    sums_in_memory, tail_bytes, prefetches = True, 4, True
+    This reads a byte for each weight and a float for each scale, which is what the packed form is unpacked to.
+    """
+
+    sums_in_memory, prefetches = True, True
+    b_bytes, quarter_bytes = GROUP + 4, 4 * VECTOR_BYTES
 
     def __init__(self, bits: int) -> None:
-        self.bits, self.b_bytes, self.a_bytes = bits, group_bytes(bits) // LANES, 4 * x_words(GROUP, bits)
+        self.bits, self.a_bytes = bits, 4 * x_words(GROUP, bits)
+
+    def weights(self, builder: Any, quarter: Any, word: int) -> Any:
+        return emit_read(builder, builder.add(quarter, I64(word * VECTOR_BYTES)), INTS)
+
+    def scales(self, builder: Any, place: Any) -> Any:
+        return emit_read(builder, place, FLOATS)
 
     def emit_step(self, strip: Strip, a: Any, b: Any, step: Any) -> None:
-        builder, bits = strip.builder, self.bits
-        a, b = strip.address(a, (step, self.a_bytes)), strip.address(b, (step, group_bytes(bits)))
+        builder = strip.builder
+        a, b = strip.address(a, (step, self.a_bytes)), strip.address(b, (step, LANES * self.b_bytes))
         rows = [emit_opaque(builder, strip.address(a, (row, strip.at.a_stride))) for row in range(strip.rows)]
+        planes = [strip.address(b, (vector, strip.at.plane)) for vector in range(strip.vectors)]
         held = {place: cgutils.alloca_once(builder, INTS, zfill=True) for place in strip.sums}
-        by_quarter = corrected_words(bits) == 4  # otherwise the whole group has one correction
+        by_quarter = corrected_words(self.bits) == 4  # otherwise the whole group has one correction
 
         with cgutils.for_range(builder, I64(QUARTERS)) as loop:
-            strip.prefetch(strip.address(loop.index, (step, QUARTERS)), QUARTERS, self.b_bytes)
+            if strip.at.ahead is not None:
+                strip.prefetch(strip.address(loop.index, (step, QUARTERS)), QUARTERS, self.b_bytes)
             x = [strip.address(row, (loop.index, 4 * (4 + by_quarter))) for row in rows]
             sums = {place: INTS(0) if by_quarter else builder.load(own) for place, own in held.items()}
-            self._add_quarter(strip, x, strip.address(b, (loop.index, quarter_bytes(bits))), sums)
+            self._add_quarter(strip, x, [strip.address(b, (loop.index, self.quarter_bytes)) for b in planes], sums)
             for place, own in held.items():
                 if by_quarter:
                     corrected = emit_corrected(builder, sums[place], _word_of_x(strip, x[place[0]], 4))
                     sums[place] = builder.add(builder.load(own), corrected)
                 builder.store(sums[place], own)
 
-        last = strip.address(b, (QUARTERS, quarter_bytes(bits)))
-        scales = [emit_scales(builder, each) for each in strip.vectors_of_b(last, I64(0), BYTES, 0)]
+        scales = [self.scales(builder, strip.address(b, (QUARTERS, self.quarter_bytes))) for b in planes]
         corrections = [] if by_quarter else [_word_of_x(strip, row, 16) for row in rows]
         for (row, vector), total in strip.sums.items():
             whole = builder.load(held[row, vector])
             whole = builder.sitofp(whole if by_quarter else emit_corrected(builder, whole, corrections[row]), FLOATS)
             builder.store(emit_multiply_add(builder, whole, scales[vector], builder.load(total)), total)
 
-    def _add_quarter(self, strip: Strip, x: list[Any], b: Any, sums: dict[tuple[int, int], Any]) -> None:
+    def _add_quarter(self, strip: Strip, x: list[Any], quarters: list[Any], sums: dict[tuple[int, int], Any]) -> None:
         for word in range(4):
-            # Read anew for each word, since no register is free to keep them in.
-            stored = [strip.vectors_of_b(b, I64(n), INTS, VECTOR_BYTES) for n in range(self.bits // 2)]
-            weights = [emit_word(strip.builder, self.bits, list(own), word) for own in zip(*stored, strict=True)]
+            weights = [self.weights(strip.builder, quarter, word) for quarter in quarters]
             for row, start in enumerate(x):
                 inputs = _word_of_x(strip, start, word)
                 for vector, own in enumerate(weights):
                     sums[row, vector] = emit_products(strip.builder, inputs, own, sums[row, vector])
+
+
+class PackedProduct(GroupedProduct):
+    """The same, from the bit fields in which the weights are stored."""
+
+    def __init__(self, bits: int) -> None:
+        super().__init__(bits)
+        self.b_bytes, self.quarter_bytes = group_bytes(bits) // LANES, quarter_bytes(bits)
+        self.unpacked = GroupedProduct(bits)
+
+    def weights(self, builder: Any, quarter: Any, word: int) -> Any:
+        """They are read anew for each word, since no register is free to keep them in."""
+        stored = [GroupedProduct.weights(self, builder, quarter, number) for number in range(self.bits // 2)]
+        return emit_word(builder, self.bits, stored, word)
+
+    def scales(self, builder: Any, place: Any) -> Any:
+        return emit_scales(builder, emit_read(builder, place, BYTES))
+
+    def emit_unpack(self, builder: Any, source: Any, target: Any) -> None:
+        *quarters, last = (builder.add(source, I64(n * self.quarter_bytes)) for n in range(QUARTERS + 1))
+        vectors = [self.weights(builder, quarter, word) for quarter in quarters for word in range(4)]
+        for number, vector in enumerate([*vectors, self.scales(builder, last)]):
+            place = builder.add(target, I64(number * VECTOR_BYTES))
+            builder.store(vector, builder.inttoptr(place, vector.type.as_pointer()), align=4)
 
     def emit_end(self, strip: Strip, b: Any) -> None:
         builder, at = strip.builder, strip.at
@@ -152,7 +185,7 @@ def _word_of_x(strip: Strip, start: Any, word: int) -> Any:
     return emit_splat(strip.builder, strip.read(strip.address(start, (word, 4)), I32))
 
 
-INNER_PRODUCTS.update({f"int{bits}": GroupedProduct(bits) for bits in FIELDS})
+INNER_PRODUCTS.update({f"int{bits}": PackedProduct(bits) for bits in FIELDS})
 
 
 @cache
