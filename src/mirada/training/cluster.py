@@ -31,11 +31,11 @@ class Cluster:
         self._launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
         self.rank, self.size = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE")) if self._launched else (0, 1)
         self.neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # processes on this machine
-        device = hardware.device or "auto"
+        device = hardware.device or ("cpu" if hardware.rounded else "auto")
         if self._launched and (device == "cuda" or (device == "auto" and torch.cuda.is_available())):
             device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
         threads = hardware.threads or max(1, usable_cores() // self.neighbours)
-        self.placement = Placement.choose("float32", device, threads)
+        self.placement = Placement.choose(hardware.rounded or "float32", device, threads)
         self.device, self.first = self.placement.device, self.rank == 0
         self.sharded = self.size > 1 and hardware.parallel == "fsdp"
 
@@ -99,7 +99,8 @@ class Cluster:
         """With DDP, each process has the whole model, and gradients are averaged while they are computed."""
         if self.size == 1 or self.sharded:
             return module
-        return nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True)
+        # Each has made the same weights, and a rounded base has no values that could be sent.
+        return nn.parallel.DistributedDataParallel(module, gradient_as_bucket_view=True, init_sync=False)
 
     def rows(self, count: int) -> slice:
         """The rows of a parameter that this process keeps."""

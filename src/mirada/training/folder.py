@@ -20,7 +20,7 @@ from mirada.checkpoints.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from mirada.errors import CheckpointError, InputError
 from mirada.evaluation.in_memory import write_rows
 from mirada.storage import as_path, new_file, parse_settings, staged
-from mirada.training.settings import CHANGEABLE, FORMAT, PATHS, Settings, flag
+from mirada.training.settings import CHANGEABLE, FORMAT, PATHS, ROUNDED, Settings, flag
 
 SAMPLED_BLOCKS, BLOCK_BYTES = 256, 2**20  # a file that is longer than these together is fingerprinted from samples
 
@@ -122,6 +122,11 @@ def resumed_settings(asked: Settings, record: dict[str, Any]) -> Settings:
         if name not in (*PATHS, *CHANGEABLE) and earlier.get(name) != value:
             was = f"with {flag(name)} {earlier[name]}" if name in earlier else f"without {flag(name)}"
             raise InputError(f"The run began {was}, which --resume can't change; to train its model on, use --from")
+    precisions = [earlier.get("precision", "float32"), asked.hardware.precision]
+    if precisions[1] not in (None, precisions[0]) and set(precisions) & set(ROUNDED):  # it would be another base model
+        raise InputError(
+            f"The run began with --precision {precisions[0]}, which --resume can't change to {precisions[1]}"
+        )
     return Settings(earlier | asked.given, record["format"])
 
 

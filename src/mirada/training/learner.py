@@ -12,19 +12,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mirada.backends.widths import packed_bytes
 from mirada.errors import InputError
 from mirada.machine import require_memory
 from mirada.nn import Block, DotProductAttention
 from mirada.training.adapter import AdapterWriter
 from mirada.training.cluster import Cluster, whole
 from mirada.training.initial import Role, roles
+from mirada.training.looked_up import looked_up
 from mirada.training.lora import Adapted, adapt
 from mirada.training.objectives.base import Objective, Sample
+from mirada.training.on_kernels import use_kernels
 from mirada.training.optimiser import Optimiser
 from mirada.training.plan import Plan
+from mirada.training.rounded_base import RoundedWeight, use_rounded_base
 
 CPU_PART_BYTES, GPU_PART_BYTES = 2e9, 8e9  # of activations; a larger step is worked through in parts
-KEPT_BY_A_BLOCK, KEPT_BY_THE_LOSS = 22, 3  # for each token, about: vectors as wide as the model, and rows of logits
+ROUNDED_PART_BYTES = 1e9  # where memory is short enough to round the base model
+KEPT_BY_A_BLOCK, KEPT_BY_A_ROUNDED_BLOCK = 22, 15  # for each token, about: float32 vectors as wide as the model
+KEPT_BY_THE_LOSS = 3  # rows of logits, where they aren't made a chunk at a time
 KEPT_BY_A_CELL = 40  # with its padding
 VALIDATION_TOKENS = 2048
 
@@ -55,19 +61,21 @@ class Learner:
         self.learning_size = sum(each.numel() for each in learning.values())
         self._token_bytes = self._activation_bytes()
         if cluster.device.type == "cpu":
-            needed = (4 * self.size + 12 * self.learning_size) // (cluster.size if cluster.sharded else 1)
-            needed += self._token_bytes * objective.train.tokens // objective.train.count
-            advice = "choose a smaller one, or try --lora, --activation-checkpointing or a shorter --context"
-            require_memory(needed, "Training this model", advice)
+            self._require_memory()
+            if self._settings.hardware.rounded:
+                use_rounded_base(self.network, self._checkpoint, cluster.placement)
+            use_kernels(self.network)
         self._fill(kinds)
-        self.optimiser = Optimiser({name: self.network.get_parameter(name) for name in learning}, rules, cluster)
+        parameters = {name: self.network.get_parameter(name) for name in learning}
+        self.optimiser = Optimiser(parameters, rules, cluster, looked_up(self.network) if cluster.size == 1 else {})
         self._together: Any = cluster.replicated(self._loss)
 
     def gradient(self, step: int) -> float:
         """Leaves the step's gradient in the parameters, and returns this process's share of its loss."""
         epoch, examples = self._plan.batch_at(step)
         parts, totals = self._parts(self._objective.train.draw, examples, epoch)
-        self._loss.train().zero_grad()
+        self._loss.train()
+        self.optimiser.clear_gradients()
         self._preview(parts, step)
         loss = torch.zeros((), device=self._cluster.device)
         for number, (samples, weight) in enumerate(parts, 1):
@@ -138,16 +146,25 @@ class Learner:
             if isinstance(module, Block) and self._settings.hardware.activation_checkpointing:
                 module.forward = partial(_recomputed, module.forward)  # type: ignore[method-assign]
 
+    def _require_memory(self) -> None:
+        cluster, data, rounded = self._cluster, self._objective.train, self._settings.hardware.rounded
+        weights = packed_bytes(self.network, rounded) + 4 * self.learning_size if rounded else 4 * self.size
+        needed = (weights + 12 * self.learning_size) // (cluster.size if cluster.sharded else 1)
+        lighter = {None: "--lora with --precision int8, ", "int8": "--precision int4, "}.get(rounded, "")
+        advice = f"choose a smaller one, or try {lighter}--activation-checkpointing or a shorter --context"
+        require_memory(needed + self._token_bytes * data.tokens // data.count, "Training this model", advice)
+
     def _activation_bytes(self) -> int:
         """Roughly what one token keeps until its gradient is known."""
         blocks = sum(isinstance(module, Block) for module in self.network.modules())
         recomputed = self._settings.hardware.activation_checkpointing
-        vectors = blocks + KEPT_BY_A_BLOCK if recomputed else blocks * KEPT_BY_A_BLOCK
+        kept = KEPT_BY_A_ROUNDED_BLOCK if self._settings.hardware.rounded else KEPT_BY_A_BLOCK
+        vectors, logits = blocks + kept if recomputed else blocks * kept, 0
         if self._objective.model.recurrent:  # an additive score keeps a vector for each token of the source
             data, network = self._objective.train, self._objective.network
             scores = data.tokens // data.count if network.attention in ("additive", "concat") else 0
             vectors = network.layers * KEPT_BY_A_CELL + 3 * scores
-        logits = 0 if self._objective.heads or self._objective.contrastive else len(self._objective.network.head.weight)
+            logits = len(network.head.weight)
         return 4 * (vectors * self._objective.width + KEPT_BY_THE_LOSS * logits)
 
     def _fill(self, kinds: dict[str, Role]) -> None:
@@ -156,7 +173,7 @@ class Learner:
         units = self._objective.units()
         for unit in [*(module for module in self.network.modules() if isinstance(module, Block)), self._loss]:
             for parameter in unit.parameters():
-                if name := waiting.pop(parameter, None):
+                if (name := waiting.pop(parameter, None)) and not isinstance(parameter, RoundedWeight):
                     stored = self._checkpoint.stores(parameter)
                     new = partial(kinds[name].drawn, name, parameter.shape, self._settings.seed)
                     value = self._checkpoint.value(parameter) if stored else new()
@@ -174,7 +191,8 @@ class Learner:
         """
         cluster = self._cluster
         samples = [draw(index, epoch) for index in examples[cluster.rank :: cluster.size].tolist()]
-        most = (CPU_PART_BYTES if cluster.device.type == "cpu" else GPU_PART_BYTES) / self._token_bytes
+        room = CPU_PART_BYTES if cluster.device.type == "cpu" else GPU_PART_BYTES
+        most = (ROUNDED_PART_BYTES if self._settings.hardware.rounded else room) / self._token_bytes
         needed = self._settings.hardware.accumulate or math.ceil(sum(sample.tokens for sample in samples) / most)
         counts, *targets = cluster.gather([min(needed, len(samples)), *self._objective.targets(samples)])
         parts = [samples[start :: int(max(counts))] for start in range(int(max(counts)))]

@@ -12,6 +12,7 @@ from typing import Any
 
 from mirada.errors import TrainingError
 from mirada.tables.rows import tell
+from mirada.training.busy_machine import giving_way
 from mirada.training.cluster import Cluster
 from mirada.training.folder import RunFolder
 from mirada.training.learner import Learner
@@ -50,7 +51,8 @@ class Loop:
     def run(self) -> None:
         at, plan, learner = self.at, self._plan, self._learner
         self._origin = time.monotonic() - at.seconds
-        with self._report.opened(at.log_bytes), self._deferring_interruptions():
+        threads = self._cluster.placement.threads
+        with self._report.opened(at.log_bytes), self._deferring_interruptions(), giving_way(threads):
             while (progress := self._progress()) < 1:
                 if self._objective.valid and plan.validation_is_due(at.step, progress, *self._last_validation):
                     self._validate(progress)

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from mirada.nn import Block, Linear
 from mirada.training.cluster import whole
+from mirada.training.on_kernels import KernelLinear
 
 
-class Adapted(Linear):
+class Adapted(KernelLinear):
     """W + B A is formed only to save it. A step takes x Aᵀ Bᵀ instead, which needs no gradient as large as W."""
 
     def __init__(self, layer: Linear, rank: int) -> None:

@@ -12,12 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from mirada.kernels.training import adamw as kernel
+from mirada.kernels.training.launch import suits_kernels
 from mirada.training.cluster import Cluster, local, whole
+from mirada.training.looked_up import LookedUp
 
 MOMENTUM = 0.9
 NEWTON_SCHULZ, ITERATIONS = (3.4445, -4.7750, 2.0315), 4  # Jordan et al. 2024
 NUMBERS_AT_ONCE = 2**24  # matrices of one shape are orthogonalised together, up to this size
-LARGEST_GRADIENT = 1.0
+LARGEST_GRADIENT, EPSILON = 1.0, 1e-8
 
 
 class Rule(NamedTuple):
@@ -44,8 +47,14 @@ def orthogonalised(x: Tensor) -> Tensor:
 
 
 class Optimiser:
-    def __init__(self, parameters: dict[str, nn.Parameter], rules: dict[str, Rule], cluster: Cluster) -> None:
-        self._parameters, self._cluster = parameters, cluster
+    def __init__(
+        self,
+        parameters: dict[str, nn.Parameter],
+        rules: dict[str, Rule],
+        cluster: Cluster,
+        tables: dict[Tensor, LookedUp],
+    ) -> None:
+        self._parameters, self._cluster, self._tables = parameters, cluster, tables
         self._means = {name: torch.zeros_like(each.detach()) for name, each in parameters.items()}
         self._squares = {name: torch.zeros_like(each) for name, each in self._means.items() if not rules[name].muon}
         self._groups: dict[tuple[Rule, torch.Size | None], list[str]] = defaultdict(list)
@@ -57,18 +66,31 @@ class Optimiser:
         parts: dict[str, Any] = {"weight": self._parameters, "mean": self._means, "square": self._squares}
         return {f"{part}/{name}": each for part, tensors in parts.items() for name, each in tensors.items()}
 
+    def clear_gradients(self) -> None:
+        for each in self._parameters.values():
+            if each in self._tables:
+                self._tables[each].clear()
+            else:
+                each.grad = None
+
     def gradient_norm(self) -> float:
-        gradients = [local(each.grad) for each in self._parameters.values()]
+        tables = self._tables
+        gradients = [tables[each].rows() if each in tables else local(each.grad) for each in self._parameters.values()]
         own = float(torch.stack([each.flatten().dot(each.flatten()) for each in gradients]).sum())
         return (sum(self._cluster.gather([own])[0]) if self._cluster.sharded else own) ** 0.5
 
     @torch.no_grad()
     def update(self, step: int, share: float, norm: float) -> None:
         """`step` counts from 0, `share` is that of each rule's rate to use, and `norm` is the gradient's."""
-        if norm > LARGEST_GRADIENT:
-            for each in self._parameters.values():
-                local(each.grad).mul_(LARGEST_GRADIENT / norm)
+        clip = LARGEST_GRADIENT / max(norm, LARGEST_GRADIENT)
         for (rule, shape), names in self._groups.items():
+            if shape is None and suits_kernels(self._parameters[names[0]]):
+                numbers = {"rate": share * rule.rate, "decay": rule.decay, "eps": EPSILON, "clip": clip}
+                for name in names:
+                    kernel.adamw(*self._tensors(name), step=step, betas=rule.betas, **numbers)
+                continue
+            for name in names if clip < 1 else ():
+                local(self._parameters[name].grad).mul_(clip)
             if shape is None:
                 self._adamw(names, rule, share * rule.rate, step)
                 continue
@@ -88,12 +110,17 @@ class Optimiser:
             weight = local(self._parameters[name]).mul_(1 - rate * rule.decay)
             weight.add_(change[self._cluster.rows(rows)], alpha=-rate * max(1, rows / columns) ** 0.5)
 
+    def _tensors(self, name: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        parameter = self._parameters[name]
+        return local(parameter), local(parameter.grad), local(self._means[name]), local(self._squares[name])
+
     def _adamw(self, names: list[str], rule: Rule, rate: float, step: int) -> None:
+        weights, gradients, means, squares = map(list, zip(*map(self._tensors, names), strict=True))
         adamw(
-            [local(self._parameters[name]) for name in names],
-            [local(self._parameters[name].grad) for name in names],
-            [local(self._means[name]) for name in names],
-            [local(self._squares[name]) for name in names],
+            weights,
+            gradients,
+            means,
+            squares,
             [],
             list(torch.full((len(names),), float(step), device=self._cluster.device)),
             fused=True,
@@ -102,6 +129,6 @@ class Optimiser:
             beta2=rule.betas[1],
             lr=rate,
             weight_decay=rule.decay,
-            eps=1e-8,
+            eps=EPSILON,
             maximize=False,
         )

@@ -18,6 +18,7 @@ TASKS = (
 )
 PRESETS = {"tiny": (2, 64), "small": (4, 128), "medium": (6, 256), "base": (12, 768), "large": (24, 1024)}
 CELLS, REWRITING = ("rnn", "lstm", "gru"), ("translate", "summarize")
+ROUNDED = ("int8", "int4")
 OTHER_NAMES = {"bahdanau": "additive", "luong": "general"}
 FOR_TRANSFORMERS = ("full", "sparse", "linear")
 FOR_CELLS = ("none", "additive", "dot", "general", "concat", *OTHER_NAMES)
@@ -122,11 +123,22 @@ class Hardware:
 
     device: Annotated[str | None, About("auto, cpu, cuda, cuda:N or mps.")] = None
     threads: Annotated[int | None, About("For each process.  [default: the usable cores]", (1, 1024))] = None
-    precision: Annotated[str | None, About("Of the products; weights keep 32 bits.", ("float32", "bfloat16"))] = None
+    precision: Annotated[
+        str | None,
+        About(
+            "Of the products. With --lora, int8 and int4 also shrink the frozen weights.",
+            ("float32", "bfloat16", *ROUNDED),
+        ),
+    ] = None
     parallel: Annotated[str | None, About("Under torchrun: copy the model, or shard it.", ("ddp", "fsdp"))] = None
     accumulate: Annotated[int | None, About("Work through each step in this many parts.", (1, 2**20))] = None
     activation_checkpointing: Annotated[bool | None, About("Save memory by computing each block twice.")] = None
     save_every: Annotated[int | None, About("Steps between checkpoints.  [default: by time]", (1, 10**12))] = None
+
+    @property
+    def rounded(self) -> str | None:
+        """The precision of a frozen base model that is not exact."""
+        return self.precision if self.precision in ROUNDED else None
 
 
 GROUPS = (Data, Shape, Recipe, Hardware)
@@ -159,8 +171,7 @@ class Settings:
         self.seed = self.recipe.seed or 0
         self.lora_rank = self.recipe.lora_rank or (16 if self.recipe.lora or self.recipe.adapter else 0)
         # A change that was learnt over rounded weights has no exact matrix to be merged into.
-        rounded = self.hardware.precision in ("int8", "int4")
-        self.saves_adapter = bool(self.lora_rank and (self.recipe.adapter or rounded))
+        self.saves_adapter = bool(self.lora_rank and (self.recipe.adapter or self.hardware.rounded))
         self._check_together()
 
     @property
@@ -203,6 +214,8 @@ class Settings:
                 raise InputError(f"{flag(first)} and {flag(second)} can't go together{reason}")
         if self.data.valid_reference and not self.data.valid:
             raise InputError("--valid-reference needs --valid")
+        if self.hardware.rounded and self.hardware.parallel == "fsdp":
+            raise InputError(f"--parallel fsdp can't shard weights in {self.hardware.rounded}; use ddp")
         self._check_architecture()
 
     def _check_architecture(self) -> None:

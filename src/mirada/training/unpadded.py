@@ -1,6 +1,7 @@
 """Trains the network on sequences laid end to end, so that no work goes into padding.
 
-The few layers that must know where each sequence starts get another `forward`, from outside. Only attention pads.
+The few layers that must know where each sequence starts get another `forward`, from outside. Only attention pads,
+and only where Mirada's kernel can't take it.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -15,11 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from mirada.efficient_attention import efficient_attention
-from mirada.nn import DotProductAttention, Neighbours, RotaryPositions, Stack, TokenEmbedding
+from mirada.kernels.training.attention import Attending
+from mirada.kernels.training.launch import suits_kernels
+from mirada.nn import DotProductAttention, MultiHeadAttention, Neighbours, RotaryPositions, Stack, TokenEmbedding
 from mirada.nn.decoder_variants import PositionTemperature
 from mirada.nn.disentangled import neighbours_in_rows
 from mirada.nn.mixers import Recurrence
 from mirada.nn.positions import rotate
+from mirada.training.on_kernels import KernelAttention, is_plain
 
 
 class Sequences:
@@ -27,7 +31,7 @@ class Sequences:
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         mask = np.arange(max(lengths)) < np.array(lengths)[:, None]
-        self.shape = mask.shape
+        self.shape, self.starts = mask.shape, np.cumsum([0, *lengths], dtype=np.int64)
         self.attention_mask = None if mask.all() else torch.as_tensor(mask, device=device)
         self.positions = torch.as_tensor(mask.nonzero()[1], device=device)
         self.text_lengths: Any = np.repeat(lengths, lengths)
@@ -87,6 +91,9 @@ def remove_padding(network: nn.Module) -> None:
             _override(module.positions, lambda layout, table, _: type(table).forward(table, layout.sequences.positions))
         elif isinstance(module, Stack):
             _override(module.blocks[-1].feed_forward, _only_output_rows)
+            if type(attention := module.blocks[-1].attention) is MultiHeadAttention:
+                _override(attention.query, _only_output_rows)
+                _override(attention.output, _only_output_rows)
 
 
 def _override(module: nn.Module, forward: Callable[..., Tensor]) -> None:
@@ -104,9 +111,14 @@ def _attend(
 ) -> Tensor:
     """Tensors are [head, row, size]."""
     queries, keys = layout.sequences, layout.memory if cross and layout.memory else layout.sequences
+    dropout = layer.dropout * layer.training
+    if score_bias is None and is_plain(layer.config, keys.shape[1]) and all(map(suits_kernels, (q, k, v))):
+        seed = int(torch.randint(2**62, ())) if dropout else 0
+        attending = Attending(layer.config, queries.starts, keys.starts, dropout, seed)
+        return KernelAttention.apply(attending, *(x.transpose(0, 1).contiguous() for x in (q, k, v))).transpose(0, 1)
     q, k, v = (side.padded(x.transpose(0, 1)).transpose(1, 2) for side, x in ((queries, q), (keys, k), (keys, v)))
     attention_mask = None if layer.config.causal else keys.attention_mask  # no causal query sees the padding at the end
-    heads = efficient_attention(layer.config, q, k, v, attention_mask, score_bias, layer.dropout * layer.training)
+    heads = efficient_attention(layer.config, q, k, v, attention_mask, score_bias, dropout)
     return queries.unpadded(heads.transpose(1, 2)).transpose(0, 1)
 
 
@@ -132,9 +144,9 @@ def _dropout(layout: Layout, layer: nn.Dropout, x: Tensor) -> Tensor:
     return x * torch.from_numpy(kept).view(x.shape).to(x.dtype)
 
 
-def _only_output_rows(layout: Layout, feed_forward: nn.Module, x: Tensor) -> Tensor:
-    """No attention follows the last feed-forward layer, so it gives zeros for the rows that nothing will read."""
+def _only_output_rows(layout: Layout, layer: nn.Module, x: Tensor) -> Tensor:
+    """In the last block, only keys and values reach other rows. So a layer gives zeros where nothing will read."""
     if (rows := layout.output_rows) is None:
-        return type(feed_forward).forward(feed_forward, x)
-    y = type(feed_forward).forward(feed_forward, x.index_select(0, rows))
-    return y.new_zeros(x.shape).index_copy(0, rows, y)
+        return type(layer).forward(layer, x)
+    y = type(layer).forward(layer, x.index_select(0, rows))
+    return y.new_zeros(len(x), y.shape[1]).index_copy_(0, rows, y)

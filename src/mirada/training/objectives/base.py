@@ -22,6 +22,7 @@ from mirada.evaluation.labels import SINGLE_LABEL
 from mirada.evaluation.scoring import Progress
 from mirada.storage import parse_settings
 from mirada.tasks.loaded import LoadedModel
+from mirada.training.chunked_loss import chunked_loss
 from mirada.training.cluster import Cluster
 from mirada.training.new_model import write_new_model
 from mirada.training.settings import Settings
@@ -77,6 +78,8 @@ class Objective(ABC):
         settings, asked = self.settings, self.settings.data.context
         start = settings.model or (None if settings.asks_for_new_model else self.default_model())
         self.from_scratch = start is None
+        if (rounded := settings.hardware.rounded) and not settings.lora_rank:
+            raise InputError(f"Weights in {rounded} can't learn; add --lora, which learns a change to them in float32")
         if start is None and settings.lora_rank:
             raise InputError("LoRA changes a trained model; name one with --from")
         checkpoint = self._opened(start) if start else self._new(cache / "model", asked or self.context)
@@ -126,8 +129,8 @@ class Objective(ABC):
 
     def loss(self, samples: Sequence[Sample]) -> Tensor:
         """The terms of the loss, each summed over its predictions."""
-        head = self.model.heads[self.heads[0]] if self.heads else self.next_token_logits
-        return self.cross_entropy(head(self.hidden_states(samples)), samples)
+        head = self.model.heads[self.heads[0]] if self.heads else self.network.head
+        return self.head_loss(head, self.hidden_states(samples), samples)
 
     def score(self, folder: Path, placement: Placement, loss: float, progress: Progress) -> dict[str, Any]:
         """Of the model that is saved in `folder`. `progress` is called now and then, and may raise."""
@@ -147,6 +150,11 @@ class Objective(ABC):
             return each.get(self.metric or "", 0), -each["valid_loss"]
 
         return not scores or not best or rank(scores) > rank(best)
+
+    def head_loss(self, head: torch.nn.Module, hidden: Tensor, samples: Sequence[Sample]) -> Tensor:
+        """The cross-entropy of the logits that `head` gives for the output rows."""
+        logits = head if self.heads else self.next_token_logits
+        return chunked_loss(lambda x, y: self._cross_entropy(logits(x), y), head, hidden, self._joined_labels(samples))
 
     def next_token_logits(self, hidden: Tensor) -> Tensor:
         scale = getattr(self.network, "head_scale", 1)
@@ -171,7 +179,12 @@ class Objective(ABC):
         return hidden if layout.output_rows is None else hidden.index_select(0, layout.output_rows)
 
     def cross_entropy(self, logits: Tensor, samples: Sequence[Sample]) -> Tensor:
-        labels = self.tensor(np.concatenate([sample.labels for sample in samples]))
+        return self._cross_entropy(logits, self._joined_labels(samples))
+
+    def _joined_labels(self, samples: Sequence[Sample]) -> Tensor:
+        return self.tensor(np.concatenate([sample.labels for sample in samples]))
+
+    def _cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(logits.float(), labels, reduction="sum", label_smoothing=self.smoothing)[None]
 
     @property

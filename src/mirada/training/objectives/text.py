@@ -190,8 +190,8 @@ class MaskedWords(OnText):
         hidden = self.hidden_states(samples)
         rows, terms = hidden.split([len(sample.labels) for sample in samples]), []
         for head, part in zip(self.heads, (slice(1, None), slice(1)), strict=True):  # the first row is the pair's
-            logits = self.model.heads[head](torch.cat([each[part] for each in rows]))
-            terms.append(self.cross_entropy(logits, [replace(each, labels=each.labels[part]) for each in samples]))
+            labelled = [replace(each, labels=each.labels[part]) for each in samples]
+            terms.append(self.head_loss(self.model.heads[head], torch.cat([each[part] for each in rows]), labelled))
         return torch.cat(terms)
 
 

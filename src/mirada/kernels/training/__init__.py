@@ -1,0 +1,1 @@
+"""The kernels that only training needs. They take PyTorch's tensors, and run on PyTorch's threads."""
