@@ -76,7 +76,9 @@ class Opened:
     """A checkpoint that is at hand."""
 
     def __init__(self, model: LoadedModel, checkpoint: Checkpoint | None) -> None:
-        self._placement, self._checkpoint = replace(model.weights.placement, precision="int8"), checkpoint
+        # int4 drafts faster, but is slower to make, which only someone who chose it for the model will expect.
+        precision = "int4" if model.weights.placement.precision == "int4" else "int8"
+        self._placement, self._checkpoint = replace(model.weights.placement, precision=precision), checkpoint
 
     @property
     def pending(self) -> bool:
