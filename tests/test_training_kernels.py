@@ -14,9 +14,11 @@ from test_training_gradients import assert_same, gradients
 
 from mirada.backends.pytorch import torch_threads
 from mirada.efficient_attention import AttentionConfig, Mask
+from mirada.kernels.training import rowwise
 from mirada.kernels.training.adamw import RUN, adamw
 from mirada.kernels.training.attention import Attending
 from mirada.kernels.training.launch import openmp
+from mirada.nn.feed_forward import activation_layer
 from mirada.training import busy_machine, chunked_loss, looked_up, on_kernels
 
 LENGTHS = st.lists(st.sampled_from([1, 2, 7, 16, 17, 63, 64, 65, 140]), min_size=1, max_size=3)
@@ -92,6 +94,19 @@ def test_steps_are_the_same_with_all_that_only_large_models_get(tmp_path, monkey
             learner.optimiser.update(step, 0.3, norm)
     assert learner.network.encoder.embedding.tokens.sparse
     assert found[10:] == pytest.approx(found[:10], rel=1e-4)
+
+
+@given(st.integers(0, 40), st.integers(1, 70), st.sampled_from(rowwise.GATE_ACTIVATIONS))
+def test_a_frozen_norm_and_the_gate(rows, width, activation):
+    x, up, g, weight = drawn(*[(rows, width)] * 3, (width,))
+    ours, theirs = on_kernels._FrozenNorm.apply(x, weight.detach(), 0.1), F.rms_norm(x, [width], weight, 0.1)
+    torch.testing.assert_close(*([y, *torch.autograd.grad(y, x, g)] for y in (ours, theirs)), rtol=1e-4, atol=1e-5)
+
+    gate, again = 3 * x, g.detach().clone()
+    hidden, kept = rowwise.gated(gate, up, activation)
+    torch.testing.assert_close(hidden, expected := activation_layer(activation)(gate) * up)
+    found = [*rowwise.gated_gradient(kept, again, activation), again]
+    torch.testing.assert_close(found, [*torch.autograd.grad(expected, (gate, up), g), expected], rtol=0.01, atol=0.01)
 
 
 @given(st.integers(1, 3 * RUN), st.sampled_from([0.0, 0.1]), st.sampled_from([1.0, 0.2]))

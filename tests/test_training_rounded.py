@@ -13,8 +13,9 @@ import mirada
 from mirada import InputError
 from mirada.kernels.formats import GroupedMatrix, Int8Matrix, Packer
 from mirada.kernels.formats.error_feedback import InputStatistics
-from mirada.kernels.training import rounded
-from mirada.training.rounded_base import RoundedWeight, _Gate, _Product
+from mirada.kernels.training import rounded, rowwise
+from mirada.nn.feed_forward import activation_layer
+from mirada.training.rounded_base import RoundedWeight, _GatedProduct, _Product
 
 
 def error(ours, theirs):
@@ -93,8 +94,12 @@ def test_the_gradient_is_that_of_float32(tmp_path, saved, monkeypatch, task, sta
         y = F.linear(x, weights[products] + (0 if a is None else b @ a), bias)
         return multiply(x, products, bias, a, b).detach() + (y - y.detach())
 
+    def gated(gate, up, activation, *others):
+        hidden = activation_layer(activation)(gate) * up
+        return straight_through(rowwise.gated(gate, up, activation)[0] + (hidden - hidden.detach()), *others)
+
     monkeypatch.setattr(_Product, "apply", straight_through)
-    monkeypatch.setattr(_Gate, "apply", lambda gate, up, activation: activation(gate) * up)
+    monkeypatch.setattr(_GatedProduct, "apply", gated)
     learner.gradient(0)
     expected = torch.cat([ours.grad.flatten() for ours, _ in learning])
     assert 0 < error(found, expected) < {"int8": 0.05, "int4": 0.15}[precision]

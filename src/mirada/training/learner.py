@@ -29,7 +29,7 @@ from mirada.training.rounded_base import RoundedWeight, use_rounded_base
 
 CPU_PART_BYTES, GPU_PART_BYTES = 2e9, 8e9  # of activations; a larger step is worked through in parts
 ROUNDED_PART_BYTES = 1e9  # where memory is short enough to round the base model
-KEPT_BY_A_BLOCK, KEPT_BY_A_ROUNDED_BLOCK = 22, 15  # for each token, about: float32 vectors as wide as the model
+KEPT_BY_A_BLOCK, KEPT_BY_A_ROUNDED_BLOCK = 22, 12  # for each token, about: float32 vectors as wide as the model
 KEPT_BY_THE_LOSS = 3  # rows of logits, where they aren't made a chunk at a time
 KEPT_BY_A_CELL = 40  # with its padding
 VALIDATION_TOKENS = 2048

@@ -4,7 +4,7 @@ The base is loaded as for inference, so it has the same rounding and shares the 
 then stand in for the parameters of the network in training, which never get values of their own.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -17,9 +17,11 @@ from mirada.checkpoints import Checkpoint
 from mirada.engine.placement import Placement
 from mirada.kernels.formats import GroupedMatrix
 from mirada.kernels.formats.rotation import RotatedMatrix
-from mirada.kernels.training.launch import launch, prepare
+from mirada.kernels.training import rowwise
+from mirada.kernels.training.launch import empty, launch, prepare
 from mirada.kernels.training.rounded import RoundedProducts
 from mirada.nn import GatedFeedForward, Stack
+from mirada.nn.feed_forward import activation_name
 from mirada.tasks.loaded import LoadedModel
 from mirada.training.lora import Adapted
 
@@ -40,10 +42,17 @@ def use_rounded_base(network: nn.Module, checkpoint: Checkpoint, placement: Plac
                 layer.weight.products = RoundedProducts(matrix, gives_logits=layer is getattr(network, "head", None))
                 prepare(*layer.weight.products.kernels())
     for module in network.modules():
-        if isinstance(module, Adapted) and isinstance(module.weight, RoundedWeight):
+        if _is_adapted(module):
             module.forward = partial(_adapted, module)  # type: ignore[method-assign]
-        elif type(module) is GatedFeedForward and "forward" not in vars(module):
-            module.forward = partial(_gated, module)  # type: ignore[method-assign]
+        elif type(module) is GatedFeedForward and "forward" not in vars(module):  # the last skips rows instead
+            activation = activation_name(module.activation) or ""
+            if activation in rowwise.GATE_ACTIVATIONS and _is_adapted(module.down):
+                module.forward = partial(_gated, module, activation)  # type: ignore[method-assign]
+                prepare(rowwise.GATE, rowwise.GATE_BACKWARD)
+
+
+def _is_adapted(module: nn.Module) -> bool:
+    return isinstance(module, Adapted) and isinstance(module.weight, RoundedWeight)
 
 
 def _layers(network: nn.Module) -> Iterator[tuple[tuple[int, str], Any]]:
@@ -77,7 +86,7 @@ class RoundedWeight(nn.Parameter):
         matrix, ids = self.products.matrix, ids.long().contiguous()
         if not isinstance(matrix, GroupedMatrix) or not bool(((ids >= 0) & (ids < matrix.outputs)).all()):
             raise IndexError("An id is outside the model's table")
-        (kernel, arguments), y = matrix.look_up(), torch.empty(*ids.shape, matrix.inputs, dtype=torch.float32)
+        (kernel, arguments), y = matrix.look_up(), empty(*ids.shape, matrix.inputs)
         launch(kernel, rows=ids.numel(), block=16, ids=ids, y=y, scale=1.0, **arguments)
         return y
 
@@ -86,8 +95,14 @@ def _adapted(layer: Any, x: Tensor) -> Tensor:
     return _Product.apply(x, layer.weight.products, layer.bias, layer.narrow, layer.widen)
 
 
+def _gated(layer: Any, activation: str, x: Tensor) -> Tensor:
+    down = layer.down
+    arguments = down.weight.products, down.bias, down.narrow, down.widen
+    return layer.dropout(_GatedProduct.apply(layer.gate(x), layer.up(x), activation, *arguments))
+
+
 class _Product(torch.autograd.Function):
-    """x Wᵀ + bias + x Aᵀ Bᵀ. Only A's gradient needs x, and 16 bits of it are plenty for that."""
+    """x Wᵀ + bias + x Aᵀ Bᵀ, where only A and B learn. A's gradient needs x, and 16 bits of it are plenty."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, products: RoundedProducts, bias: Tensor | None, a: Any, b: Any) -> Tensor:
@@ -95,40 +110,45 @@ class _Product(torch.autograd.Function):
         y, ctx.products, ctx.shape = products.forward(rows, bias), products, x.shape
         if a is not None:
             y.addmm_(narrowed := rows @ a.T, b.T)
-            ctx.save_for_backward(a, b, rows.bfloat16(), narrowed)
+            if "in_16_bits" not in vars(x):  # queries, keys and values share one copy
+                vars(x)["in_16_bits"] = rows.bfloat16()
+            ctx.save_for_backward(a, b, narrowed, vars(x)["in_16_bits"])
         return y if x.ndim == 2 else y.unflatten(0, x.shape[:-1])
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        g, products, dx, da, db = g.reshape(-1, g.shape[-1]).contiguous(), ctx.products, None, None, None
-        left, right = g.sum(1, keepdim=True), products.means[None]  # all that is of low rank is added in one product
-        if saved := ctx.saved_tensors:
-            a, b, rows, narrowed = saved
-            widened = g @ b
-            da, db = widened.T @ rows.float(), (narrowed.T @ g).T
-            left, right = torch.cat([widened, left], 1), torch.cat([a, right])
-        if ctx.needs_input_grad[0]:  # the first block's input doesn't
-            dx = products.backward(g).addmm_(left, right)
-            dx = dx.index_add_(1, products.outliers, g @ products.outlier_weights).view(ctx.shape)
-        return dx, None, g.sum(0) if ctx.needs_input_grad[2] else None, da, db
+        g = g.reshape(-1, g.shape[-1]).contiguous()
+        if not (saved := ctx.saved_tensors):
+            return _input_gradient(ctx.products, g).view(ctx.shape), None, None, None, None
+        a, b, narrowed, rows = saved
+        widened = g @ b
+        dx = _input_gradient(ctx.products, g, widened, a).view(ctx.shape) if ctx.needs_input_grad[0] else None
+        return dx, None, None, widened.T @ empty(*rows.shape).copy_(rows), (narrowed.T @ g).T
 
 
-def _gated(layer: GatedFeedForward, x: Tensor) -> Tensor:
-    return layer.dropout(layer.down(_Gate.apply(layer.gate(x), layer.up(x), layer.activation)))
-
-
-class _Gate(torch.autograd.Function):
-    """activation(gate) × up. These are a block's widest tensors, so it keeps two in 16 bits, and not three in 32."""
+class _GatedProduct(torch.autograd.Function):
+    """`_Product` of activation(gate) × up. Those are a block's widest tensors, so it keeps only two, in 16 bits."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
-        ctx.save_for_backward(gate.bfloat16(), up.bfloat16())
-        ctx.activation = activation
-        return activation(gate).mul_(up)
+    def forward(
+        ctx: Any, gate: Tensor, up: Tensor, activation: str, products: RoundedProducts, bias: Any, a: Tensor, b: Tensor
+    ) -> Tensor:
+        hidden, kept = rowwise.gated(gate, up, activation)
+        ctx.save_for_backward(a, b, narrowed := hidden @ a.T, kept)
+        ctx.activation, ctx.products = activation, products
+        return products.forward(hidden, bias).addmm_(narrowed, b.T)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up = (each.float() for each in ctx.saved_tensors)
-        with torch.enable_grad():
-            opening = ctx.activation(gate.requires_grad_())
-        return *torch.autograd.grad(opening, gate, up.mul_(g)), opening.detach().mul_(g), None
+        (a, b, narrowed, kept), g = ctx.saved_tensors, g.contiguous()
+        hidden = _input_gradient(ctx.products, g, widened := g @ b, a)
+        gate, up = rowwise.gated_gradient(kept, hidden, ctx.activation)
+        return gate, up, None, None, None, widened.T @ hidden, (narrowed.T @ g).T
+
+
+def _input_gradient(products: RoundedProducts, g: Tensor, widened: Tensor | None = None, a: Any = None) -> Tensor:
+    """g W + g B A. The mean weights are of low rank too, and are added in the same pass as LoRA's change."""
+    left, right = g.sum(1, keepdim=True), products.means[None]
+    if widened is not None:
+        left, right = torch.cat([widened, left], 1), torch.cat([a, right])
+    return products.backward(g).addmm_(left, right).index_add_(1, products.outliers, g @ products.outlier_weights)

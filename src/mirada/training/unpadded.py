@@ -23,7 +23,7 @@ from mirada.nn.decoder_variants import PositionTemperature
 from mirada.nn.disentangled import neighbours_in_rows
 from mirada.nn.mixers import Recurrence
 from mirada.nn.positions import rotate
-from mirada.training.on_kernels import KernelAttention, is_plain
+from mirada.training.on_kernels import KernelAttention, KernelRotation, is_plain, normed
 
 
 class Sequences:
@@ -86,7 +86,7 @@ def remove_padding(network: nn.Module) -> None:
         elif isinstance(module, nn.Dropout):
             _override(module, _dropout)
         elif isinstance(module, nn.LayerNorm | nn.RMSNorm):  # in 32 bits, even after a product in 16
-            _override(module, lambda layout, norm, x: type(norm).forward(norm, x.float()))
+            _override(module, lambda layout, norm, x: normed(norm, x.float()))
         elif type(module) is TokenEmbedding and module.positions:
             _override(module.positions, lambda layout, table, _: type(table).forward(table, layout.sequences.positions))
         elif isinstance(module, Stack):
@@ -123,12 +123,15 @@ def _attend(
 
 
 def _rotate(layout: Layout, rotary: RotaryPositions, x: Tensor) -> Tensor:
-    """With a table for each head, since a few long passes beat many short ones."""
+    on_kernel = suits_kernels(x)
     if (key := (rotary, len(x), x.dtype)) not in layout.tables:
-        tables = rotary.tables(layout.sequences.positions, layout.sequences.text_lengths, x.dtype)
-        cos, sin = (table[:, None].repeat(1, len(x), 1) for table in tables)
-        layout.tables[key] = cos, sin
-    return rotate(x.transpose(0, 1), *layout.tables[key]).transpose(0, 1)
+        cos, sin = rotary.tables(layout.sequences.positions, layout.sequences.text_lengths, x.dtype)
+        if on_kernel:
+            (cos, _), (backwards, forwards) = cos.chunk(2, 1), sin.chunk(2, 1)
+            layout.tables[key] = torch.cat([cos, forwards], 1), torch.cat([cos, backwards], 1)
+        else:  # a table for each head, since a few long passes beat many short ones
+            layout.tables[key] = cos[:, None].repeat(1, len(x), 1), sin[:, None].repeat(1, len(x), 1)
+    return (KernelRotation.apply if on_kernel else rotate)(x.transpose(0, 1), *layout.tables[key]).transpose(0, 1)
 
 
 def _recur(layout: Layout, layer: Recurrence, *inputs: Tensor) -> Tensor:

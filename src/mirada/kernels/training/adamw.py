@@ -1,12 +1,11 @@
 """A step of AdamW (Loshchilov and Hutter 2019), with the gradient clipped on the way, in one pass over memory."""
 
-import torch
 from torch import Tensor
 
 from mirada.kernels.kernel import Kernel
 from mirada.kernels.memory import fields, floats, record_at
 from mirada.kernels.target import LANES
-from mirada.kernels.training.launch import launch
+from mirada.kernels.training.launch import launch, require_floats
 from mirada.kernels.vectors import absolute, largest, load, maximum, multiply_add, splat, square_root, store
 
 RUN, RUNS_IN_A_TASK = 256, 128  # a run of weights that can't change is not written
@@ -28,9 +27,7 @@ def adamw(
 ) -> None:
     """`step` counts from 0, and the gradient counts `clip` times."""
     tensors = {"weight": weight, "gradient": gradient.contiguous(), "mean": mean, "square": square}
-    for x in tensors.values():
-        if not (x.is_cpu and x.dtype == torch.float32 and x.is_contiguous() and x.shape == weight.shape):
-            raise ValueError("A parameter and its optimiser's state don't fit together")
+    require_floats(*tensors.values(), fitting=weight.shape == gradient.shape == mean.shape == square.shape)
     (beta1, beta2), count = betas, weight.numel()
     numbers = {"rate": rate / (1 - beta1 ** (step + 1)), "root_correction": (1 - beta2 ** (step + 1)) ** -0.5}
     numbers |= {"clip": clip, "beta1": beta1, "beta2": beta2, "shrink": 1 - rate * decay, "eps": eps}

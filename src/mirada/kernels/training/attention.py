@@ -8,7 +8,6 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
@@ -19,7 +18,7 @@ from mirada.kernels.jit import inlined
 from mirada.kernels.kernel import Kernel
 from mirada.kernels.memory import I32, fields, floats, integers, record_at
 from mirada.kernels.target import LANES, PANEL
-from mirada.kernels.training.launch import launch
+from mirada.kernels.training.launch import empty, launch, require_floats
 from mirada.kernels.training.tiles import flip, gather, product, row_starts, scatter, whole_vectors
 from mirada.kernels.vectors import (
     FLOATS,
@@ -58,13 +57,13 @@ class Attending(NamedTuple):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and the log-sums [row, head]."""
-        y, log_sums = torch.empty_like(q), q.new_empty(q.shape[:2])
+        y, log_sums = empty(*q.shape), empty(*q.shape[:2])
         self._run(FORWARD, q=q, k=k, v=v, y=y, log_sums=log_sums)
         return y, log_sums
 
     def backward(self, q: Tensor, k: Tensor, v: Tensor, y: Tensor, log_sums: Tensor, dy: Tensor) -> list[Tensor]:
         """The gradients of q, k and v."""
-        dq, (dk, dv) = torch.empty_like(q), (q.new_empty(len(k), *q.shape[1:]) for _ in range(2))
+        dq, (dk, dv) = empty(*q.shape), (empty(len(k), *q.shape[1:]) for _ in range(2))
         self._run(BACKWARD, q=q, k=k, v=v, y=y, log_sums=log_sums, dy=dy, dq=dq, dk=dk, dv=dv)
         shared = k.shape[1] < q.shape[1]
         return [dq, *(each.unflatten(1, (k.shape[1], -1)).sum(2) if shared else each for each in (dk, dv))]
@@ -74,8 +73,7 @@ class Attending(NamedTuple):
         size, heads, kv_heads = config.head_size, config.heads, config.kv_heads
         fits = q.shape == (self.query_starts[-1], heads, size) and len(self.query_starts) == len(self.key_starts)
         fits = fits and k.shape == v.shape == (self.key_starts[-1], kv_heads, size)
-        if not fits or not all(x.is_cpu and x.dtype == torch.float32 and x.is_contiguous() for x in tensors.values()):
-            raise ValueError("Queries, keys and values don't fit their layout")
+        require_floats(*tensors.values(), fitting=fits)
         wide, keys = whole_vectors(size), int(np.diff(self.key_starts).max()) + TILE
         arguments: dict[str, Any] = {"query_starts": self.query_starts, "key_starts": self.key_starts, **tensors}
         arguments |= {"heads": heads, "kv_heads": kv_heads, "size": size, "causal": config.causal}

@@ -5,6 +5,7 @@ So where they can be borrowed, they do the work.
 """
 
 import ctypes
+import math
 import sys
 from functools import cache
 from typing import Any
@@ -18,6 +19,7 @@ from mirada.kernels.jit import compiled
 from mirada.kernels.kernel import HEADER, INSTRUCTION_WORDS, Kernel
 from mirada.kernels.memory import address, atomic_add, call_address, integers
 from mirada.kernels.program import word
+from mirada.kernels.target import LANES
 from mirada.kernels.thread_pool import ThreadPool, thread_pool
 
 
@@ -37,6 +39,24 @@ def openmp() -> Any:
 def suits_kernels(x: Tensor) -> bool:
     """Whether a kernel should do what PyTorch could. Beside threads that spin and can't be borrowed, it would lose."""
     return x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and bool(openmp())
+
+
+def require_floats(*tensors: Tensor, fitting: bool) -> None:
+    """Kernels work on raw addresses."""
+    if not fitting or not all(x.is_cpu and x.dtype == torch.float32 and x.is_contiguous() for x in tensors):
+        raise ValueError("A tensor's shape, type or layout doesn't fit the kernel")
+
+
+def empty(*shape: int) -> Tensor:
+    """Floats from plain `malloc`.
+
+    PyTorch asks for aligned blocks, and glibc can't fit one into the hole that another of its size has left. With
+    temporaries between the activations that are kept, a large model's heap would grow by a gigabyte.
+    """
+    count = math.prod(shape)
+    memory = np.empty(count + LANES, np.float32)
+    start = -address(memory) // 4 % LANES
+    return torch.from_numpy(memory[start : start + count].reshape(shape))
 
 
 def launch(kernel: Kernel, scratch_bytes: int = 0, **arguments: Any) -> None:

@@ -17,7 +17,7 @@ from mirada.kernels.kernel import Kernel
 from mirada.kernels.memory import I64, address_of, fields, floats, integers, prefetch, record_at
 from mirada.kernels.target import LANES, PANEL, PLANES, TILE_ROWS
 from mirada.kernels.tile import Operands, emit_any_shape
-from mirada.kernels.training.launch import launch
+from mirada.kernels.training.launch import empty, launch, require_floats
 from mirada.kernels.training.tiles import flip, row_starts
 from mirada.kernels.vectors import load, store
 
@@ -36,13 +36,15 @@ def fits(*sizes: int) -> bool:
 
 def times(a: Tensor, b: Tensor) -> Tensor:
     """a b"""
-    _check(a, b, a.shape[1] == len(b) and fits(b.shape[1]))
+    require_floats(a, b, fitting=a.shape[1] == len(b) and fits(b.shape[1]))
     return _product(a, b, b.shape[1])
 
 
 def times_transposed(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """a bᵀ + bias"""
-    _check(a, b, a.shape[1] == b.shape[1] and fits(*b.shape) and (bias is None or bias.shape == b.shape[:1]))
+    require_floats(
+        a, b, fitting=a.shape[1] == b.shape[1] and fits(*b.shape) and (bias is None or bias.shape == b.shape[:1])
+    )
     bias = None if bias is None else bias.to(a).contiguous()
     return _product(a, b, len(b), b_rows=row_starts(LANES, b.shape[1]), bias=bias)
 
@@ -50,22 +52,17 @@ def times_transposed(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
 def transposed_times(a: Tensor, b: Tensor) -> Tensor:
     """aᵀ b"""
     count, width = a.shape
-    _check(a, b, count == len(b) and fits(width, b.shape[1]))
+    require_floats(a, b, fitting=count == len(b) and fits(width, b.shape[1]))
     if not count:  # an idle expert's
         return a.new_zeros(width, b.shape[1])
-    flipped = a.new_empty(width, (-(-count // LANES) | 1) * LANES)  # rows then fall in different cache sets
+    flipped = empty(width, (-(-count // LANES) | 1) * LANES)  # rows then fall in different cache sets
     source = {"x": a, "x_rows": row_starts(LANES, width), "count": count, "width": width}
     launch(FLIP, rows=width // PANEL, y=flipped, y_stride=flipped.shape[1], **source)
     return _product(flipped[:, :count], b, b.shape[1])
 
 
-def _check(a: Tensor, b: Tensor, fitting: bool) -> None:
-    if not fitting or not all(x.is_cpu and x.dtype == torch.float32 and x.is_contiguous() for x in (a, b)):
-        raise ValueError("The two matrices don't fit the kernel")
-
-
 def _product(a: Tensor, b: Tensor, columns: int, **more: Any) -> Tensor:
-    c, parts = a.new_empty(len(a), columns), columns // PANEL
+    c, parts = empty(len(a), columns), columns // PANEL
     block = min(MOST_ROWS, max(FEWEST_ROWS, len(a) * parts // (TASKS_FOR_A_THREAD * torch.get_num_threads())))
     operands = {"a": a, "a_stride": a.stride(0), "b": b, "c": c, "depth": a.shape[1], "columns": columns, **more}
     launch(MULTIPLY, 4 * PLANES * PLANE, rows=len(a), block=block, parts=parts, **operands)

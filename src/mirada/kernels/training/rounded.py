@@ -41,7 +41,7 @@ from mirada.kernels.kernel import Kernel
 from mirada.kernels.memory import I64, fields, floats, integers, prefetch, record_at
 from mirada.kernels.target import LANES, PANEL, PLANES
 from mirada.kernels.tile import CACHE_LINE
-from mirada.kernels.training.launch import launch
+from mirada.kernels.training.launch import empty, launch, require_floats
 from mirada.kernels.training.tiles import flip, row_starts
 from mirada.kernels.vectors import (
     FLOATS,
@@ -83,17 +83,18 @@ class RoundedProducts:
         if not self._gives_logits:
             return self._transposed_product(g)
         # Beside the few likeliest tokens all others would round to 0, though together they weigh as much.
-        sizes = g.abs()
-        large = g * (sizes > SMALL_SHARE * sizes.amax(1, keepdim=True))
-        return self._transposed_product(torch.cat([large, g - large])).unflatten(0, (2, -1)).sum(0)
+        large, small = both = empty(2, *g.shape)
+        torch.abs(g, out=large).gt_(SMALL_SHARE * large.amax(1, keepdim=True)).mul_(g)
+        torch.sub(g, large, out=small)
+        return self._transposed_product(both.flatten(0, 1)).unflatten(0, (2, len(g))).sum(0)
 
     def _transposed_product(self, g: Tensor) -> Tensor:
         matrix, (scales, factors) = self.matrix, self._factors
-        dx, steps, rows = g.new_empty(len(g), matrix.inputs), len(scales) // 4, None
+        dx, steps, rows = empty(len(g), matrix.inputs), len(scales) // 4, None
         at_once = max(1, TRANSPOSED_BYTES // (len(scales) * GROUP))
         for first in range(0, self._groups if len(g) else 0, at_once):
             count, start = min(at_once, self._groups - first), first * GROUP
-            panels = torch.empty(PLANES, count, steps + 1, LANES, dtype=torch.int32)
+            panels = empty(PLANES, count, steps + 1, LANES).view(torch.int32)
             self._transpose(rows=count, first_group=first, peaks=self._peaks, y=panels, y_plane=panels.stride(0))
             channels = np.zeros_like(scales), scales, matrix.outliers[:0]
             transposed = Int8Matrix(panels, count * GROUP, matrix.outputs, steps, "int8", 8, *channels)
@@ -134,16 +135,15 @@ class RoundedProducts:
 
 
 def _rounded_rows(matrix: RotatedMatrix, x: Tensor) -> Tensor:
-    if not (x.is_cpu and x.dtype == torch.float32 and x.is_contiguous() and x.shape[1:] == (matrix.inputs,)):
-        raise ValueError("The rows don't fit the matrix")
+    require_floats(x, fitting=x.shape[1:] == (matrix.inputs,))
     step = matrix.input_step()
-    y = x.new_empty(len(x), step.width)
+    y = empty(len(x), step.width)
     launch(step.kernel, step.scratch_bytes, rows=len(x), block=ROWS_IN_A_TASK, x=x, y=y, **step.arguments)
     return y
 
 
 def _multiplied(matrix: RotatedMatrix, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    y, panels = x.new_empty(len(x), matrix.outputs), matrix.panels
+    y, panels = empty(len(x), matrix.outputs), matrix.panels
     tasks = {"rows": len(x), "block": linear.BLOCK_ROWS, "parts": panels.shape[1]}
     weight = {"weight": panels, "plane": panels[0].nbytes, "steps": matrix.steps, "tail": matrix.tail, "bias": bias}
     kernel = linear.linear_kernel(matrix.inner_product)
