@@ -98,7 +98,7 @@ class BorrowedThreads(ThreadPool):
     def _work_in_team(self, board: int, _: int, program: int) -> None:
         self._board[schedule.RUNNING] = 1  # or the second to come might leave before the first has begun
         meeting = np.array([0, self._schedule, board, program], np.int64)
-        openmp().GOMP_parallel(self._join, address(meeting), self._threads, 0)
+        openmp().GOMP_parallel(self._join, address(meeting), self.count, 0)
 
 
 _borrowed = cache(BorrowedThreads)
