@@ -29,6 +29,7 @@ RELATIVES = {SMOL2: "HuggingFaceTB/SmolLM2-135M-Instruct"}
 QUESTIONS = Path(__file__).with_name("chat_prompts.txt").read_text("utf-8").splitlines()
 SAMPLING = {"temperature": 0.7, "top_k": 40}
 NEW_TOKENS, UNDRAFTED_TOKENS = 128, 32  # without drafts, the rate doesn't depend on the text
+ONE_LETTER = {"logit_bias": [["a", 1000]]}  # for such a text, since the fork's server fails on half a character
 QUESTIONS_IN_A_ROUND = 2
 PEERS = ["llama.cpp", "ik_llama.cpp", "llama.cpp drafting"]
 DRAFTING = [f"--spec-draft-n-max {most} --spec-draft-p-min {least}" for most, least in ((3, 0), (2, 0), (6, 0.6))]
@@ -46,6 +47,7 @@ class Work:
     passage: int = 0  # tokens of text before the question
     writes: bool = True  # otherwise the prompt is what is timed
     clients: int = 1
+    draft: str = "auto"
 
 
 WORK = {
@@ -62,6 +64,7 @@ WORK = {
     "moe-int8": Work("Granite MoE, writing", GRANITE, "Q8_0", "int8"),
     "moe-prompt": Work("Granite MoE, a 512-token prompt", GRANITE, "Q8_0", "int8", 512, False),
     "smol3": Work("SmolLM3-3B, writing", SMOL3, "Q4_K_M", "int4"),
+    "own-copy": Work("SmolLM2-1.7B, drafting with its copy in int4", SMOL2, "Q8_0", "int8", draft="int4"),
 }
 
 
@@ -70,7 +73,10 @@ class Race:
         self.work, self.asked, self.file = work, asked, gguf_file(work.model, work.theirs)
         self.written: list[list[int]] = []
         self.model = mirada.load(
-            work.model if work.ours else self.file, precision=work.ours or "float32", threads=asked.threads
+            work.model if work.ours else self.file,
+            precision=work.ours or "float32",
+            threads=asked.threads,
+            draft=work.draft,
         )
 
     def rates(self) -> dict[str, list[float]]:
@@ -111,7 +117,7 @@ class Race:
         peers = {"llama.cpp": (LlamaServer("llama.cpp", asked.llama, own, flash), False)}
         if asked.ik:
             peers["ik_llama.cpp"] = LlamaServer("ik_llama.cpp", asked.ik, options, ["-rtr -fa on", "-fa on"]), False
-        if work.writes and work.model in RELATIVES:
+        if work.writes and work.model in RELATIVES and work.draft == "auto":
             draft = ["--spec-type", "draft-simple", "--model-draft", gguf_file(RELATIVES[work.model], "Q8_0")]
             peers["llama.cpp drafting"] = LlamaServer("llama.cpp drafting", asked.llama, own + draft, DRAFTING), True
         engines = {}
@@ -143,7 +149,7 @@ class Race:
     def _by_its_own_clock(self, drafts: bool, server: Server, chats: list[Chat], seed: int) -> float:
         drafts = drafts and seed > 0  # a peer needs little warming up
         phase, most = ("predicted", NEW_TOKENS if drafts else UNDRAFTED_TOKENS) if self.work.writes else ("prompt", 1)
-        bodies = [_body(chat, most, seed) for chat in (chats if drafts else chats[:1])]
+        bodies = [_body(chat, most, seed) | ({} if drafts else ONE_LETTER) for chat in (chats if drafts else chats[:1])]
         timings = [ask_together(server, [body])[0]["timings"] for body in bodies]
         return 1000 * sum(each[f"{phase}_n"] for each in timings) / sum(each[f"{phase}_ms"] for each in timings)
 

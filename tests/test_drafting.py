@@ -11,7 +11,7 @@ from tiny import random_ids
 import mirada
 from mirada.checkpoints import hub
 from mirada.cli import run
-from mirada.engine import drafters
+from mirada.engine import drafters, progress
 from mirada.tasks import relatives
 
 LONG = {"min_new_tokens": 90, "max_new_tokens": 90, "top_k": 9, "seed": 1}
@@ -37,6 +37,30 @@ def test_a_relative_changes_only_the_number_of_steps(saved, name, draft):
     assert model.generate("ab", **LONG) == expected
     assert steps[:4] == [1] * 4 and -1 not in steps and len(steps) < (60 if name == draft else 91)
     assert relative_runner(model).slots_in_use == model._loaded.runner.slots_in_use == 0
+
+
+@pytest.mark.parametrize(("name", "precision"), [("llama", "int8"), ("qwen3.5-moe", "float32"), ("t5", "float32")])
+def test_a_copy_in_int4_changes_only_the_number_of_steps(saved, name, precision):
+    model = mirada.load(saved(name)[0], precision=precision, draft="int4")
+    expected, steps = model.generate("ab", speculate=False, **LONG), spy_on_steps(model)
+    assert model.generate("ab", **LONG) == expected
+    assert -1 in steps and sum(step > 0 for step in steps) < 60
+    assert "int6" in {matrix.inner_product for matrix in model._loaded.weights.backend._draft.values()}
+
+
+@pytest.mark.parametrize(("name", "precision", "message"), [("llama", "int4", "as small"), ("bert", "int8", "writes")])
+def test_a_copy_in_int4_is_refused_where_it_cannot_help(saved, name, precision, message):
+    with pytest.raises(mirada.InputError, match=message):
+        mirada.load(saved(name)[0], precision=precision, draft="int4")
+
+
+def test_packing_a_relative_says_nothing_in_the_middle_of_a_text(saved, monkeypatch, capsys):
+    model = mirada.load(saved("llama")[0], draft=saved("llama")[0])
+    monkeypatch.setitem(progress.MOST_QUIET_WEIGHTS, "int8", 0)
+    model.generate("ab", **LONG)
+    assert relative_runner(model) and "Fitting" not in capsys.readouterr().err
+    mirada.load(saved("llama")[0], precision="int8")
+    assert "Fitting" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("draft", [None, "llama"])

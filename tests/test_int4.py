@@ -15,7 +15,7 @@ import mirada
 from mirada.backends import widths
 from mirada.backends.batch import Batch
 from mirada.backends.lowering import ProgramBuilder
-from mirada.engine import calibration
+from mirada.engine import progress
 from mirada.kernels.formats import GroupedMatrix, Packer, grouped
 from mirada.kernels.formats.error_feedback import InputStatistics
 from mirada.kernels.program import Variable
@@ -139,7 +139,7 @@ def test_it_saves_edits_and_pickles_its_exact_weights(saved, tmp_path, four_bits
 
 def test_progress_goes_to_standard_error(saved, monkeypatch, capsys):
     folder = saved("llama")[0]
-    monkeypatch.setitem(calibration.MOST_QUIET_WEIGHTS, "int4", 0)
+    monkeypatch.setitem(progress.MOST_QUIET_WEIGHTS, "int4", 0)
     mirada.load(folder, precision="int4")
     printed = capsys.readouterr()
     assert not printed.out and printed.err.endswith("int4: 100%\n")

@@ -101,6 +101,10 @@ class CpuBackend:
         for parameter, (_, value) in held.items():
             parameter.data = nothing.expand(parameter.shape) if value is None else value
 
+    def adopt_draft(self, matrices: dict[Tensor, Matrix]) -> None:
+        """For drafting steps to use, in the place of a copy in 8 bits."""
+        self._draft = matrices
+
     def value(self, parameter: Tensor) -> Tensor:
         """Exactly as it was given to `hold`."""
         if isinstance(matrix := self._matrices.get(parameter), FloatMatrix):

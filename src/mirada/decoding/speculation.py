@@ -146,15 +146,19 @@ class Speculation:
     def _guess(self, lines: list[Line], choose_drafter: Callable[[int], Drafter | None]) -> None:
         count, step = len(lines), self._time("plain")
         draft, agreement = self._time("draft"), self._draft_odds["any"]
-        # What a token costs at the best length of draft is what a right guess saves.
         (early, late), spare = self._row_times(), max(EARLY_ROWS - count, 0)
-        times = {n: step + n * (draft + count * early) + max(n * count - spare, 0) * (late - early) for n in LENGTHS}
-        costs = (seconds / sum(agreement**i for i in range(n + 1)) for n, seconds in times.items())
-        best, trying = min(costs), len(self._timed("draft")) < 4 or self._rounds % RETRY_EVERY == 1
+
+        def token_time(length: int) -> float:
+            seconds = step + length * (draft + count * early) + max(length * count - spare, 0) * (late - early)
+            return seconds / sum(agreement**i for i in range(length + 1))
+
+        # What a token costs at the best length of draft is what a right guess saves.
+        trying = len(self._timed("draft")) < 4 or self._rounds % RETRY_EVERY == 1
+        best = step if trying else min(map(token_time, LENGTHS))
         left = max(line.request.limit - len(line.ids) for line in lines)
         if drafter := choose_drafter(left) if trying or best < 0.95 * step else None:
             self._adopt(drafter)
-        worth, most = (best if drafter and not trying else step) / count, min(MOST_GUESSES, MOST_ROWS // count - 1)
+        worth, most = (best if drafter else step) / count, min(MOST_GUESSES, MOST_ROWS // count - 1)
 
         def draft_gain(line: Line, row: float) -> float:
             """In seconds, if the pass that drafts is shared by all."""

@@ -5,8 +5,6 @@ knows any family, and the checkpoint is never in memory. A packed matrix does it
 gives later layers the inputs that they will really get.
 """
 
-import sys
-import time
 import weakref
 from collections.abc import Callable
 from contextlib import closing
@@ -21,11 +19,10 @@ from mirada.backends.cpu import CpuBackend
 from mirada.backends.pytorch import evaluating
 from mirada.compiler.graph import DESCRIBE_ONLY, map_tensors
 from mirada.compiler.tracing import without_hooks
+from mirada.engine.progress import FittingProgress
 from mirada.kernels.formats.error_feedback import InputStatistics
 from mirada.machine import return_freed_memory
 
-MOST_QUIET_WEIGHTS = {"int4": 10**8, "int8": 10**9}  # more take several seconds
-SECONDS_BETWEEN_LINES = 10.0
 LARGE_MATRIX = 2**22
 
 
@@ -48,7 +45,7 @@ class _Calibration(TorchFunctionMode):
         super().__init__()
         self._backend, self._value = backend, value
         self.waiting = {weight: None for weight, bits in backend.bits.items() if bits <= 8}
-        self.progress = _Progress(backend.precision, sum(weight.numel() for weight in self.waiting))
+        self.progress = FittingProgress(backend.precision, sum(weight.numel() for weight in self.waiting))
         self._measured: tuple[Callable[[], Tensor | None], InputStatistics | None] = (lambda: None, None)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -88,23 +85,3 @@ class LastInput(Tensor):
     """The input of an output layer, whose logits are not wanted: they would take more memory than all the rest."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-
-class _Progress:
-    """On standard error. A terminal's line is rewritten, and a log gets a few."""
-
-    def __init__(self, precision: str, total: int) -> None:
-        self._precision, self._total, self._done, self._due = precision, total, 0, 0.0
-        self._shown = total > MOST_QUIET_WEIGHTS[precision] and sys.stderr is not None
-        self._in_place = self._shown and sys.stderr.isatty()
-
-    def advance(self, weights: int) -> None:
-        self._done += weights
-        if self._shown and (time.monotonic() >= self._due or self._done == self._total):
-            line = f"Fitting the weights to {self._precision}: {100 * self._done // self._total}%"
-            print("\r" * self._in_place + line, end="" if self._in_place else "\n", file=sys.stderr, flush=True)
-            self._due = time.monotonic() + (0.2 if self._in_place else SECONDS_BETWEEN_LINES)
-
-    def close(self) -> None:
-        if self._in_place:
-            print(file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""The cheaper models that guess a model's next tokens: its own copy in 8 bits, or a small relative."""
+"""The cheaper models that guess a model's next tokens: its own copy in fewer bits, or a small relative."""
 
 from typing import Any, Protocol
 

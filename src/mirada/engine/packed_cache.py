@@ -7,7 +7,6 @@ import dataclasses
 import json
 import math
 import mmap
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +24,7 @@ from mirada.checkpoints import Checkpoint
 from mirada.disk_cache import entry, folder
 from mirada.disk_cache.digests import content_digest
 from mirada.engine.placement import QUANTISED
+from mirada.engine.progress import say
 from mirada.engine.weights import Weights
 from mirada.errors import first_line
 from mirada.kernels.formats import Matrix
@@ -57,10 +57,10 @@ def fill(weights: Weights, checkpoint: Checkpoint, pack: Callable[[], None]) -> 
         return pack()
     if _restore(weights, path):
         return
-    with folder.turn_to_write(path, lambda: _say(f"Waiting for another process that is packing {checkpoint.name}.")):
+    with folder.turn_to_write(path, lambda: say(f"Waiting for another process that is packing {checkpoint.name}.")):
         if _restore(weights, path):
             return
-        _say(f"Packing {checkpoint.name} once, so that later starts are quick (MIRADA_CACHE_GB=0 keeps no copy).")
+        say(f"Packing {checkpoint.name} once, so that later starts are quick (MIRADA_CACHE_GB=0 keeps no copy).")
         pack()
         if _path(weights, checkpoint) == path:  # or a file has changed while it was being read
             _store(weights, checkpoint, path)
@@ -111,13 +111,13 @@ def _store(weights: Weights, checkpoint: Checkpoint, path: Path) -> None:
     try:
         path.unlink(missing_ok=True)  # it was damaged
         if not folder.make_room(layout.size):
-            return _say(f"The cache has no room for {size(layout.size)}, so every start packs; see `mirada cache`.")
+            return say(f"The cache has no room for {size(layout.size)}, so every start packs; see `mirada cache`.")
         if arrays := entry.write(path, layout, manifest):
             _adopt(weights, arrays, manifest)
         folder.make_room(0)  # others may have been writing too
     except OSError as error:
         reason = first_line(error)
-        _say(f"Can't write to {path.parent} ({reason}), so every start packs; set MIRADA_CACHE to another folder.")
+        say(f"Can't write to {path.parent} ({reason}), so every start packs; set MIRADA_CACHE to another folder.")
 
 
 def _adopt(weights: Weights, arrays: mmap.mmap, manifest: dict[str, Any]) -> None:
@@ -164,8 +164,3 @@ def _subclasses(base: type) -> dict[str, type]:
     for below in map(_subclasses, base.__subclasses__()):
         found |= below
     return found
-
-
-def _say(message: str) -> None:
-    if sys.stderr is not None:
-        print(message, file=sys.stderr, flush=True)

@@ -22,7 +22,7 @@ def precompile(precision: str) -> None:
         (done.parent / "lock").touch()
         kernels = [attention.ATTEND, linear_attention.ATTEND, select.SUM, *rowwise.KERNELS]
         kernels += map(rowwise.embed_kernel, STORAGE.values())
-        used = dict.fromkeys(["float32", "int8", precision])  # every draft is in int8
+        used = dict.fromkeys(["float32", "int8", precision])  # a draft may be in int8
         kernels += [kernel for each in used for kernel in FORMATS[each].kernels()]
         assert all(kernel.code for kernel in kernels) and thread_pool(1)
         scores = np.zeros(1, np.float32)

@@ -1,6 +1,7 @@
 """What the processor that Numba compiles for can do. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES override it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import llvmlite.binding as llvm
 from numba.core import codegen, config
@@ -25,10 +26,16 @@ class Target:
         return min(6, self.registers - 2)
 
 
+def _linux_reports_dot() -> bool:
+    """LLVM can then use the instruction too, provided that it knows the processor by name."""
+    is_host, report = config.CPU_NAME is None and config.CPU_FEATURES is None, Path("/proc/cpuinfo")
+    return is_host and CPU != "generic" and report.exists() and "asimddp" in report.read_text()
+
+
 def _detect() -> Target:
     features = set(FEATURES.split(","))
     if TRIPLE.startswith(("aarch64", "arm64")):
-        has_dot = "+dotprod" in features or "apple" in TRIPLE  # LLVM lists no features on a Mac
+        has_dot = "+dotprod" in features or "apple" in TRIPLE or _linux_reports_dot()  # LLVM seldom lists it
         return Target("NEON", registers=8, fused=True, widens_half=True, dot="NEON" if has_dot else "portable")
     if "+avx512f" in features:
         dot = "VNNI" if "+avx512vnni" in features else "AVX2"

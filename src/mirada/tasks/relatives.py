@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mirada import nn
+from mirada.backends.cpu import CpuBackend
 from mirada.checkpoints import Checkpoint, hub
+from mirada.engine.progress import silently
 from mirada.engine.runner import ModelRunner
 from mirada.errors import InputError, MiradaError
 from mirada.inputs.tokenizer import Tokenizer
 from mirada.machine import free_memory
 from mirada.tasks.loaded import LoadedModel
 
-AUTO = "auto"
+AUTO, OWN_COPY = "auto", "int4"
 LEAST_RATIO = 6  # of the two models' sizes; a larger drafter costs about what it saves
 LEAST_SHARED = 0.98  # of their tokens, since fine-tuning renames a few
 
@@ -44,10 +46,12 @@ CANDIDATES = [
 
 
 def with_draft(model: LoadedModel, draft: Any) -> LoadedModel:
-    """A draft that the user names is checked now. Its weights load only once a text is under way."""
+    """A draft that the user names is checked now. A relative's weights load only once a text is under way."""
     if draft == AUTO and isinstance(draft, str):
         name = relative_of(model)
         model.scheduler.batcher.drafters.source = Download(model, name) if name else None
+    elif draft == OWN_COPY and isinstance(draft, str):
+        _draft_with_own_copy(model)
     elif draft is not None:
         model.scheduler.batcher.drafters.source = Opened(model, _checked(model, draft))
     return model
@@ -55,7 +59,7 @@ def with_draft(model: LoadedModel, draft: Any) -> LoadedModel:
 
 def check_draft(draft: Any) -> None:
     if not isinstance(draft, str | os.PathLike | None):
-        raise InputError(f'draft must be "auto", None, or a model\'s name or folder, not {repr(draft)[:60]}')
+        raise InputError(f'draft must be "auto", "int4", None, or a model\'s name or folder, not {repr(draft)[:60]}')
 
 
 def relative_of(model: LoadedModel) -> str | None:
@@ -86,7 +90,7 @@ class Opened:
 
     def load(self) -> ModelRunner | None:
         """A model writes the same text without its relative, so no failure here is the user's concern."""
-        with suppress(MiradaError):
+        with suppress(MiradaError), silently():
             if self._checkpoint and self._checkpoint.stored_bytes <= free_memory():
                 return LoadedModel(self._checkpoint, self._placement).runner
         return None
@@ -124,6 +128,20 @@ class Download(Opened):
             if _share_tokens(self._model.tokenizer, Tokenizer(hub.tokenizer_files(self._name))):
                 hub.locate(self._name, None, announce)
                 self._fetched = True
+
+
+def _draft_with_own_copy(model: LoadedModel) -> None:
+    """It is made now, since fitting a model to 4 bits would hold a text up for a minute."""
+    weights = model.weights
+    if not (isinstance(weights.backend, CpuBackend) and hasattr(model.network, "decoder")):
+        raise InputError(
+            f"A copy in int4 drafts only for a model that writes text on the CPU kernels, not {model.name}"
+        )
+    if weights.placement.precision == OWN_COPY or model.checkpoint.is_quantised:
+        raise InputError(f"A copy in int4 can't draft for {model.name}, whose weights are already as small")
+    copy = model.with_precision(OWN_COPY).weights.packed()
+    matrices = zip(model.network.parameters(), (matrix for _, matrix, _ in copy), strict=True)
+    weights.backend.adopt_draft({parameter: matrix for parameter, matrix in matrices if matrix})
 
 
 def _checked(model: LoadedModel, name: Any) -> Checkpoint:
