@@ -56,7 +56,7 @@ def chat(data: Path) -> Lesson:
         replies = model.chat(conversations, max_new_tokens=60, temperature=0)
         return metrics.rouge([row["response"] for row in rows], [reply.text for reply in replies])
 
-    splits = asked("train", 200), asked("dev", 100), asked("test", 200)
+    splits = asked("train", 180), asked("dev", 100), asked("test", 100)
     return Lesson("HuggingFaceTB/SmolLM2-135M-Instruct", *splits, score, ("rouge1", "rougeL"))
 
 
@@ -73,12 +73,12 @@ def answer(data: Path) -> Lesson:
         ]
         return drawn(rows, count)
 
-    splits = questions(articles[:30], 400), questions(articles[30:36], 100), questions(articles[36:], 200)
+    splits = questions(articles[:30], 300), questions(articles[30:36], 100), questions(articles[36:], 200)
     return Lesson("distilbert/distilbert-base-uncased", *splits, scorer("answer"), ("exact_match", "f1"))
 
 
 def summarize(data: Path) -> Lesson:
-    splits = papers(data, "train", 200), papers(data, "dev", 100), papers(data, "test", 100)
+    splits = papers(data, "train", 180), papers(data, "dev", 100), papers(data, "test", 100)
     return Lesson(
         "google-t5/t5-small", *splits, scorer("summarize", truncate=True), ("rouge1", "rougeL"), {"truncate": True}
     )
@@ -92,7 +92,7 @@ def translate(data: Path) -> Lesson:
         return drawn([{"source": source, "target": target} for source, target in zip(*sides, strict=True)], count)
 
     train, languages = pairs("train", 1100), {"source": "en", "target": "de"}
-    splits = train[:800], train[800:], pairs("val", 500)
+    splits = train[:800], train[800:], pairs("val", 300)
     return Lesson("google-t5/t5-small", *splits, scorer("translate", **languages), ("bleu", "chrf"), languages)
 
 

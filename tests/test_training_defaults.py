@@ -45,6 +45,17 @@ def test_a_text_that_the_model_cannot_spell_is_refused(tmp_path):
         mirada.train("lm", written(tmp_path / "a.txt", ["the niño barks"]), tmp_path / "out", model=start)
 
 
+def test_a_rare_result_that_the_model_cannot_spell_is_left_out(tmp_path, saved, capsys):
+    def prepared(usual):
+        data = written(tmp_path / "a.csv", ["text,summary", "the sun,Ω", *["the cat,a cat"] * usual])
+        return lessons.objective("summarize", data, tmp_path, model=saved("mt5")[0], hold_out=0)
+
+    assert prepared(60).train.count == 60
+    assert "left out (1; the first is" in capsys.readouterr().err
+    with pytest.raises(mirada.InputError, match=r"line 2: .* can't spell"):
+        prepared(10)
+
+
 def questions(folder):
     rows = [f"{word} Vic,where,Vic" for word in lessons.CATALAN] + [f"{word},where,[]" for word in lessons.CATALAN]
     return written(folder / "a.csv", ["context,question,answer", *rows])

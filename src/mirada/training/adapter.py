@@ -13,6 +13,7 @@ from mirada.checkpoints import Checkpoint
 from mirada.checkpoints.adapter_files import CONFIG_CHANGES, FORMAT
 from mirada.checkpoints.checkpoint import move_into_place
 from mirada.checkpoints.families.spec import class_of
+from mirada.checkpoints.gguf.finding import is_gguf
 from mirada.checkpoints.table import Entry, entries
 from mirada.checkpoints.tensors import write_safetensors
 from mirada.checkpoints.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -33,9 +34,9 @@ class AdapterWriter:
 
     def __init__(self, checkpoint: Checkpoint, task: str, rank: int) -> None:
         self._checkpoint, self._task, self._rank = checkpoint, task, rank
-        if checkpoint.adapter or checkpoint.is_quantised:
-            kind = "an adapter; merge it first with model.save" if checkpoint.adapter else "quantised; use its original"
-            raise InputError(f"An adapter's base must be a whole model, and {checkpoint.name} is {kind}")
+        if checkpoint.adapter or is_gguf(checkpoint.name):
+            kind = "an adapter; merge it first with model.save" if checkpoint.adapter else "GGUF; use its original"
+            raise InputError(f"An adapter's base must be an ordinary model, and {checkpoint.name} is {kind}")
         self._base_config = Checkpoint(checkpoint.source).config.values
         stored = parse_settings((checkpoint.folder / "config.json").read_bytes(), "config.json")
         self._has_tower = "text_config" in stored

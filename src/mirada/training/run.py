@@ -135,11 +135,12 @@ def _prepared(
 def _summary(objective: Objective, plan: Plan, learner: Learner) -> str:
     model = f"Training {objective.model.name}" if objective.from_scratch else f"Fine-tuning {objective.model.name}"
     share = f", {learner.learning_size:,} of them learning" if objective.settings.lora_rank else ""
-    limits = [f"{plan.steps:,} steps"] if plan.steps else []
+    limits = [_counted(plan.steps, "step")] if plan.steps else []
     length = " or ".join(limits + ([f"{plan.seconds:g} seconds"] if plan.seconds else []))
     return (
         f"{model} ({learner.size:,} parameters{share}) on {objective.train.tokens:,} tokens, for {length}. "
-        f"An epoch is {plan.epoch_steps:,} steps of {plan.batch:,} examples; the learning rate is {plan.rate:.2g}."
+        f"An epoch is {_counted(plan.epoch_steps, 'step')} of {_counted(plan.batch, 'example')}; "
+        f"the learning rate is {plan.rate:.2g}."
     )
 
 
@@ -156,9 +157,13 @@ def _too_short(objective: Objective, plan: Plan, steps: int) -> str | None:
         cure = "Give it more data, more --epochs or a smaller --batch-size"
     who = "a new model" if objective.from_scratch else "fine-tuning"
     return (
-        f"The run made only {steps} step{'s' * (steps != 1)}, so the model has probably learnt little: "
+        f"The run made only {_counted(steps, 'step')}, so the model has probably learnt little: "
         f"{who} needs {fewest} at the very least. {cure}."
     )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _finish(folder: RunFolder, loop: Loop) -> Trained:

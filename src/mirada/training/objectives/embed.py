@@ -32,6 +32,7 @@ from mirada.training.objectives.base import TEXT_ENCODERS, Sample, Samples, with
 from mirada.training.objectives.examples import OnExamples
 
 TEMPERATURE = 0.05
+PAIRS = 32  # in a step, however long they are, since fewer would leave a query too few wrong answers
 SETTINGS_FILE = "config_sentence_transformers.json"
 # These were trained with prompts, and say so only in their model cards.
 E5, E5_PROMPTS = re.compile(r"intfloat/(multilingual-)?e5-(small|base|large)(-v2)?"), ("query: ", "passage: ")
@@ -62,7 +63,7 @@ class Pair(Sample):
 class Embed(OnExamples):
     family, tunable, contrastive = "bert", TEXT_ENCODERS, True
     scored_as, metric = "retrieval", "ndcg_at_10"
-    tuning_batches, tuning_steps = (32, 32), 100  # a larger step has more wrong answers to learn from
+    tuning_batches, tuning_steps = (PAIRS, PAIRS), 100
 
     @property
     def tunes_decoders(self) -> bool:
@@ -86,6 +87,9 @@ class Embed(OnExamples):
             if (kind := str(module.get("type")).rpartition(".")[2]) in ("Dense", "LayerNorm"):
                 raise InputError(f"{name} has a {kind} module after its pooling, which Mirada can't train through")
         self._own_modules = {file: data for file, data in checkpoint.files.items() if EMBEDDER_FILES.search(file)}
+
+    def step_tokens(self, width: int) -> int:
+        return PAIRS * self.train.tokens // self.train.count
 
     def head_settings(self, config: dict[str, Any]) -> dict[str, Any]:
         return with_head(config, "Model")

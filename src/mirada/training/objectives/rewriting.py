@@ -22,6 +22,7 @@ from mirada.inputs.unspellable import check_spelling, unspellable
 from mirada.tables.formats import input_format
 from mirada.tables.rows import tell
 from mirada.tasks import directions, stand_ins
+from mirada.tasks.failures import attempted
 from mirada.tasks.loaded import LoadedModel
 from mirada.tasks.summarize import SHORT
 from mirada.training.objectives.base import Sample, Samples
@@ -30,6 +31,7 @@ from mirada.training.settings import Settings
 
 T5 = ("t5", "mt5")
 OLD_LENGTHS = dict.fromkeys(("min_length", "min_new_tokens", "max_new_tokens"))  # they suited other data
+MOST_UNSPELT = 0.02  # of the examples
 KEPT_SETTINGS = {*FIELDS, "bos_token_id", "pad_token_id"}
 
 
@@ -114,6 +116,17 @@ class Rewriting(OnExamples):
         advice = "start from a model that knows this language, or leave out --from to train a new one"
         check_spelling(model.tokenizer, gold, model.name, advice, target=True)
         return text, gold
+
+    def encoded(self, examples: list[Example]) -> Samples:
+        """A rare letter, such as Ä for T5, costs only its examples. If many fail, the model is the wrong one."""
+        found = [attempted(self.spelt, example) for example in examples]
+        lost = [(each, error) for each, error in zip(examples, found, strict=True) if isinstance(error, InputError)]
+        most = min(MOST_UNSPELT * (len(self.examples) + len(self.valid_examples)), len(examples) - 1)
+        if not 0 < len(lost) <= most:
+            return super().encoded(examples)
+        first = f"the first is {lost[0][0].place}: {str(lost[0][1]).rpartition(';')[0]}"
+        tell(f"Examples that the model couldn't write are left out ({len(lost):,}; {first}).")
+        return super().encoded([each for each, x in zip(examples, found, strict=True) if not isinstance(x, InputError)])
 
     def encode(self, example: Example) -> list[Sample]:
         tokenizer, sides, (text, gold) = self.model.tokenizer, [], self.spelt(example)
