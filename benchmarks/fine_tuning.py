@@ -73,7 +73,7 @@ def answer(data: Path) -> Lesson:
         ]
         return drawn(rows, count)
 
-    splits = questions(articles[:30], 300), questions(articles[30:36], 100), questions(articles[36:], 200)
+    splits = questions(articles[:30], 240), questions(articles[30:36], 100), questions(articles[36:], 200)
     return Lesson("distilbert/distilbert-base-uncased", *splits, scorer("answer"), ("exact_match", "f1"))
 
 
@@ -92,7 +92,7 @@ def translate(data: Path) -> Lesson:
         return drawn([{"source": source, "target": target} for source, target in zip(*sides, strict=True)], count)
 
     train, languages = pairs("train", 1100), {"source": "en", "target": "de"}
-    splits = train[:800], train[800:], pairs("val", 300)
+    splits = train[:800], train[800:], pairs("val", 200)
     return Lesson("google-t5/t5-small", *splits, scorer("translate", **languages), ("bleu", "chrf"), languages)
 
 
