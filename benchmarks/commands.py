@@ -83,7 +83,7 @@ COMMANDS = {
         "segment -m out -i pictures -o masks.jsonl",
         5,
         "pictures",
-        "train segment scenes -o out --preset tiny --steps 1",
+        "train segment scenes -o out --preset tiny --steps 1 --hold-out 0",
     ),
     "rerank": Command(f"rerank Who? {SENTENCE} Hello", f"rerank Who? -m {RANKER} {ROWS} --precision int8", 100),
     "index": Command("index text.txt -o out.index", "index rows.csv -o out.index @bert", 2000),
@@ -142,7 +142,6 @@ def running_text(words: int) -> str:
 
 def write_inputs(size: int, unit: str) -> None:
     import documents
-    import lessons
 
     texts = sentences()
     Path("text.txt").write_text(running_text(size if unit == "words" else 60), "utf-8")
@@ -154,7 +153,9 @@ def write_inputs(size: int, unit: str) -> None:
     picture = Image.effect_mandelbrot((1024, 768), (-2, -1, 1, 1), 50).convert("RGB")
     for number in range(size if unit == "pictures" else 1):
         picture.save(f"pictures/{number}.jpg")
-    lessons.masks(Path(), 2)
+    for part, image in (("images", picture), ("masks", picture.convert("L").point(lambda shade: shade > 20))):
+        Path("scenes", part).mkdir(parents=True)
+        image.resize((64, 48), Image.Resampling.NEAREST).save(f"scenes/{part}/0.png")
     if unit == "pages":
         pages = [[list(itertools.islice(texts, 8)) for _ in range(5)] for _ in range(size)]
         documents.pdf("text.pdf", *pages)

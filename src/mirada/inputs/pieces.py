@@ -11,6 +11,7 @@ from mirada.inputs.tokenizer_sentencepiece import SPACE
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
 BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + n): byte for n, byte in enumerate(_UNPRINTABLE)}
+_AS_LATIN_1 = str.maketrans(BYTE_OF)
 MARKS = {" ": "␣", "\n": "↵", "\t": "⇥"}
 
 
@@ -23,8 +24,8 @@ class Spelling:
         self.byte_level = "ByteLevel" in str(tokenizer.backend.decoder)
 
     def of_entry(self, entry: str) -> bytes:
-        if self.byte_level and all(letter in BYTE_OF for letter in entry):
-            return bytes(BYTE_OF[letter] for letter in entry)
+        if self.byte_level and BYTE_OF.keys() >= set(entry):
+            return entry.translate(_AS_LATIN_1).encode("latin-1")
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", entry):
             return bytes.fromhex(byte[1])
         return entry.replace(SPACE, " ").encode()

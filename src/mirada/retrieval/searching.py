@@ -5,7 +5,9 @@ import json
 import os
 import re
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -176,13 +178,13 @@ class Index:
     def _nearest(self, queries: list[str], top: int) -> list[list[Hit]]:
         """Every vector is compared, so nothing is missed."""
         encoder = self._loaded_encoder()
-        asked, found = encoder.queries(queries), []
+        asked, found, file = encoder.queries(queries), [], cache(self._file)
         with self._lock, self._store.reading():
             self._refresh(encoder.width)
             step = max(1, SCORES_AT_ONCE // max(1, len(self._ids)))
             for start in range(0, len(asked), step):
                 scores = _scores(asked[start : start + step], self._vectors, encoder.measure)
-                found += [self._hits(row, top) for row in scores]
+                found += [self._hits(row, top, file) for row in scores]
         if self._settings.language == "en" and "language" not in self._told:
             self._check_language(queries)
         return found
@@ -202,18 +204,14 @@ class Index:
             if self._store.is_unfinished():
                 self._tell_once("unfinished", f"{self.path} is unfinished; `mirada index` goes on where it stopped.")
 
-    def _hits(self, scores: np.ndarray, top: int) -> list[Hit]:
+    def _hits(self, scores: np.ndarray, top: int, file: Callable[[str], str | None]) -> list[Hit]:
         best = np.argpartition(-scores, top)[:top] if top < len(scores) else np.arange(len(scores))
         hits: list[Hit] = []
         for at in best[np.lexsort((best, -scores[best]))]:
             if len(hits) < top:
                 places = self._store.passages(int(self._ids[at]), top - len(hits))
-                hits += [self._hit(name, passage, float(scores[at])) for name, passage in places]
+                hits += [_hit(file(name), passage, float(scores[at])) for name, passage in places]
         return hits
-
-    def _hit(self, name: str, passage: Passage, score: float) -> Hit:
-        text, unit, number, cells = passage
-        return Hit(text, score, self._file(name), f"{unit} {number}", number, json.loads(cells or "{}"))
 
     def _file(self, name: str) -> str | None:
         """As it is reached from the working folder."""
@@ -249,6 +247,11 @@ class Index:
         if topic not in self._told:
             self._told.add(topic)
             tell(message)
+
+
+def _hit(file: str | None, passage: Passage, score: float) -> Hit:
+    text, unit, number, cells = passage
+    return Hit(text, score, file, f"{unit} {number}", number, json.loads(cells or "{}"))
 
 
 def _scores(queries: np.ndarray, vectors: np.ndarray, measure: str) -> np.ndarray:

@@ -131,6 +131,8 @@ def _joins_previous(text: str, at: int) -> bool:
 
 def plain(result: Any) -> Any:
     """A result in JSON's own types, with nothing in place of NaN."""
+    if type(result) in (str, int):  # most are
+        return result
     if hasattr(result, "dtype"):
         if result.dtype.kind == "f":
             result = result.astype(str).astype(float)  # float32's shortest digits: 0.1, not 0.10000000149

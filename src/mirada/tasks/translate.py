@@ -20,6 +20,7 @@ from mirada.tasks.sentence import Sentence
 
 LONGEST_SENTENCE = 128  # tokens; past this, models start to leave clauses out
 Write = Callable[[list[str]], list[Generation]]
+Cores = list[re.Match[str] | None]  # the words in each run of a sentence, if it has any
 
 
 def translate(
@@ -124,9 +125,11 @@ def _translated(model: LoadedModel, sentences: list[Sentence], write: Write, roo
                 done[number] = restored
         if len(done) == len(sentences):
             break
-    return [
-        done.get(number) or attempted(_in_pieces, model, sentence, write) for number, sentence in enumerate(sentences)
-    ]
+    cores = {number: _cores(sentence) for number, sentence in enumerate(sentences) if number not in done}
+    pieces = iter(write([core[0] for some in cores.values() for core in some if core]) if cores else [])
+    for number, some in cores.items():
+        done[number] = attempted(_from_pieces, model, sentences[number], some, [next(pieces) for core in some if core])
+    return [done[number] for number in range(len(sentences))]
 
 
 def _fitting_stand_ins(model: LoadedModel, sentence: Sentence, form: str, room: int) -> list[str] | None:
@@ -149,10 +152,13 @@ def _whole(model: LoadedModel, result: Generation) -> list[Generation]:
     return results
 
 
-def _in_pieces(model: LoadedModel, sentence: Sentence, write: Write) -> Generation:
-    """The last resort: the model sees only the words between those that are kept, a run at a time."""
-    cores = [re.search(r"\w(?:.*\S)?", run) if any(map(str.isalpha, run)) else None for run in sentence.runs]
-    results = [_whole(model, result)[0] for result in write([core[0] for core in cores if core])]
+def _cores(sentence: Sentence) -> Cores:
+    """For the last resort, in which the model sees only the words between those that are kept, a run at a time."""
+    return [re.search(r"\w(?:.*\S)?", run) if any(map(str.isalpha, run)) else None for run in sentence.runs]
+
+
+def _from_pieces(model: LoadedModel, sentence: Sentence, cores: Cores, pieces: list[Generation]) -> Generation:
+    results = [_whole(model, piece)[0] for piece in pieces]
     texts: Iterator[str] = (result.text.strip() for result in results)
     runs = [
         run[: core.start()] + next(texts) + run[core.end() :] if core else run
