@@ -33,7 +33,7 @@ class LookedUp:
 
 def looked_up(network: nn.Module) -> dict[Tensor, LookedUp]:
     """For the large tables on the CPU that learn, and that are no output layer as well."""
-    owners = Counter(each for module in network.modules() for each in module.parameters(recurse=False))
+    owners = Counter[Tensor](each for module in network.modules() for each in module.parameters(recurse=False))
     tables = (module for module in network.modules() if type(module) is nn.Embedding and owners[module.weight] == 1)
     return {
         table.weight: LookedUp(table)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from mirada.engine.placement import QUANTISED
 from mirada.kernels.training import adamw as kernel
 from mirada.kernels.training.launch import suits_kernels
 from mirada.training.cluster import Cluster, local, whole
@@ -55,6 +56,8 @@ class Optimiser:
         tables: dict[Tensor, LookedUp],
     ) -> None:
         self._parameters, self._cluster, self._tables = parameters, cluster, tables
+        # Made in the backward pass, LoRA's small gradients would cut up the memory that the next part needs.
+        self._keeps_gradients = cluster.placement.precision in QUANTISED
         self._means = {name: torch.zeros_like(each.detach()) for name, each in parameters.items()}
         self._squares = {name: torch.zeros_like(each) for name, each in self._means.items() if not rules[name].muon}
         self._groups: dict[tuple[Rule, torch.Size | None], list[str]] = defaultdict(list)
@@ -70,6 +73,8 @@ class Optimiser:
         for each in self._parameters.values():
             if each in self._tables:
                 self._tables[each].clear()
+            elif self._keeps_gradients:
+                each.grad = torch.zeros_like(each) if each.grad is None else each.grad.zero_()
             else:
                 each.grad = None
 
@@ -86,8 +91,8 @@ class Optimiser:
         for (rule, shape), names in self._groups.items():
             if shape is None and suits_kernels(self._parameters[names[0]]):
                 numbers = {"rate": share * rule.rate, "decay": rule.decay, "eps": EPSILON, "clip": clip}
-                for name in names:
-                    kernel.adamw(*self._tensors(name), step=step, betas=rule.betas, **numbers)
+                for weight, gradient, mean, square in map(self._tensors, names):
+                    kernel.adamw(weight, gradient, mean, square, step=step, betas=rule.betas, **numbers)
                 continue
             for name in names if clip < 1 else ():
                 local(self._parameters[name].grad).mul_(clip)

@@ -35,7 +35,7 @@ def use_rounded_base(network: nn.Module, checkpoint: Checkpoint, placement: Plac
     theirs = {path: layer.weight for path, layer in _layers(original.network)}
     for path, layer in _layers(network):
         matrix, table = backend.held(theirs[path])
-        if isinstance(matrix, RotatedMatrix) or (type(layer) is nn.Embedding and table is not None):
+        if isinstance(matrix, RotatedMatrix) or (matrix is None and table is not None):
             layer.weight.__class__ = RoundedWeight
             layer.weight.table = table
             if isinstance(matrix, RotatedMatrix):
@@ -43,7 +43,7 @@ def use_rounded_base(network: nn.Module, checkpoint: Checkpoint, placement: Plac
                 prepare(*layer.weight.products.kernels())
     for module in network.modules():
         if _is_adapted(module):
-            module.forward = partial(_adapted, module)  # type: ignore[method-assign]
+            module.forward = partial(_adapted, module)
         elif type(module) is GatedFeedForward and "forward" not in vars(module):  # the last skips rows instead
             activation = activation_name(module.activation) or ""
             if activation in rowwise.GATE_ACTIVATIONS and _is_adapted(module.down):
@@ -57,7 +57,7 @@ def _is_adapted(module: nn.Module) -> bool:
 
 def _layers(network: nn.Module) -> Iterator[tuple[tuple[int, str], Any]]:
     """Under names that a new head doesn't change, though it makes a decoder's stack an encoder."""
-    parts = [module for module in network.modules() if isinstance(module, Stack)]
+    parts: list[Any] = [module for module in network.modules() if isinstance(module, Stack)]
     for number, part in enumerate([*parts, network.head] if hasattr(network, "head") else parts):
         for path, layer in part.named_modules():
             if isinstance(layer, nn.Linear) or type(layer) is nn.Embedding:
@@ -73,9 +73,8 @@ class RoundedWeight(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear:
-            x, weight, bias = (*args, None)[:3]
-            if hasattr(weight, "products"):
-                return _Product.apply(x, weight.products, bias, None, None)
+            x, weight, bias = args
+            return _Product.apply(x, weight.products, bias, None, None)
         if func is F.embedding:
             return args[1].rows(args[0])
         return nn.Parameter.__torch_function__(func, types, args, kwargs or {})

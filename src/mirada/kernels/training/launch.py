@@ -59,7 +59,7 @@ def empty(*shape: int) -> Tensor:
     return torch.from_numpy(memory[start : start + count].reshape(shape))
 
 
-def launch(kernel: Kernel, scratch_bytes: int = 0, **arguments: Any) -> None:
+def launch(kernel: Kernel, scratch_bytes: int = 0, /, **arguments: Any) -> None:
     """As `run_once`, in a tenth of its time. An argument that is left out is 0."""
     code, layout, names = _described(kernel)
     given = {"code": code, "block": 1, "parts": 1, "ends_phase": 1, **arguments}
