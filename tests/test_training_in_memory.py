@@ -89,6 +89,11 @@ def test_faults_name_the_row_and_leave_nothing(tmp_path, data, cause):
     assert not (tmp_path / "out").exists()
 
 
+def test_notes_name_the_row(tmp_path, capsys):
+    mirada.train("classify", [*ROWS, {"text": "long " * 9, "label": "sad"}], tmp_path, context=8, steps=1, **SMALL)
+    assert "the first is data, row " in capsys.readouterr().err
+
+
 def test_resuming_knows_the_rows_whatever_holds_them(tmp_path):
     file = lessons.reviews(tmp_path, 12)
     rows, options = list(csv.DictReader(file.read_text().splitlines())), {**SMALL, "steps": 6, "batch_size": 4}

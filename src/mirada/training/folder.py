@@ -22,14 +22,15 @@ from mirada.evaluation.in_memory import write_rows
 from mirada.storage import as_path, new_file, parse_settings, staged
 from mirada.training.settings import CHANGEABLE, FORMAT, PATHS, ROUNDED, Settings, flag
 
+WORK, ROWS = ".training", "rows"
 SAMPLED_BLOCKS, BLOCK_BYTES = 256, 2**20  # a file that is longer than these together is fingerprinted from samples
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.work, self.log = path, path / ".training", path / "metrics.jsonl"
+        self.path, self.work, self.log = path, path / WORK, path / "metrics.jsonl"
         self.checkpoints, self.candidate = self.work / "checkpoints", self.work / "candidate"
-        self.rows = self.work / "rows"
+        self.rows = self.work / ROWS
         self._record = path / "training.json"
 
     @contextmanager
@@ -113,6 +114,11 @@ class RunFolder:
     def _write(self, record: dict[str, Any]) -> None:
         with new_file(self._record, overwrite=True) as path:
             path.write_text(json.dumps(record, indent=2))
+
+
+def rows_name(path: Path) -> str | None:
+    """What the user knows this file as, if it is a run's copy of data in memory."""
+    return path.name.partition("-")[0] if path.parts[-3:-1] == (WORK, ROWS) else None
 
 
 def resumed_settings(asked: Settings, record: dict[str, Any]) -> Settings:

@@ -12,6 +12,7 @@ from mirada.checkpoints import Checkpoint
 from mirada.engine.placement import Placement
 from mirada.errors import InputError
 from mirada.evaluation import Example
+from mirada.evaluation.in_memory import renamed
 from mirada.evaluation.scoring import Progress
 from mirada.inputs import languages
 from mirada.machine import require_memory
@@ -19,6 +20,7 @@ from mirada.model import Model
 from mirada.tables.rows import tell
 from mirada.tasks.loaded import LoadedModel
 from mirada.tasks.routing import Named
+from mirada.training.folder import rows_name
 from mirada.training.objectives.base import Objective, Sample, Samples
 from mirada.training.settings import Settings
 
@@ -35,8 +37,8 @@ class OnExamples(Objective):
         super().__init__(settings)
         for path in self.files:
             require_memory(BYTES_IN_MEMORY * path.stat().st_size, f"Reading {path}", "train on a part of it")
-        self.examples = self.read(settings.path)
-        self.valid_examples = self.read(settings.data.valid) if settings.data.valid else []
+        self.examples = self._placed(settings.path)
+        self.valid_examples = self._placed(settings.data.valid) if settings.data.valid else []
         self.labelled = self.examples  # all of DATA, held out or not
         if not settings.data.valid:
             self._hold_out(settings.data.hold_out)
@@ -94,6 +96,11 @@ class OnExamples(Objective):
             **self.scoring_options(),
         )
         return {name: value for name, value in scores.items() if name not in ("task", "model", "examples")}
+
+    def _placed(self, path: Path) -> list[Example]:
+        """Notes about data that came from memory name its rows, and not the lines of its copy."""
+        examples, name = self.read(path), rows_name(path)
+        return [each._replace(place=renamed(each.place, path, name)) for each in examples] if name else examples
 
     def _hold_out(self, share: float | None) -> None:
         """By a hash of the input, so that an example and its duplicates fall on the same side."""
