@@ -30,6 +30,7 @@ QUESTIONS = Path(__file__).with_name("chat_prompts.txt").read_text("utf-8").spli
 SAMPLING = {"temperature": 0.7, "top_k": 40}
 NEW_TOKENS, UNDRAFTED_TOKENS = 128, 32  # without drafts, the rate doesn't depend on the text
 ONE_LETTER = {"logit_bias": [["a", 1000]]}  # for such a text, since the fork's server fails on half a character
+ALOUD = {"template": {"enable_thinking": False}}  # a stream doesn't show when a token of reasoning arrives
 QUESTIONS_IN_A_ROUND = 2
 PEERS = ["llama.cpp", "ik_llama.cpp", "llama.cpp drafting"]
 DRAFTING = [f"--spec-draft-n-max {most} --spec-draft-p-min {least}" for most, least in ((3, 0), (2, 0), (6, 0.6))]
@@ -134,7 +135,7 @@ class Race:
         """From each reply's first token to its last."""
         tokens, seconds, most = 0, 0.0, NEW_TOKENS if drafts else UNDRAFTED_TOKENS
         for chat in chats if drafts else chats[:1]:
-            stream = self.model.stream(chat, max_new_tokens=most, seed=seed, speculate=drafts, **SAMPLING)
+            stream = self.model.stream(chat, max_new_tokens=most, seed=seed, speculate=drafts, **SAMPLING, **ALOUD)
             arrivals = [time.perf_counter() for _ in stream]
             tokens, seconds = tokens + len(stream.result.token_ids) - 1, seconds + time.perf_counter() - arrivals[0]
             self.written += [stream.result.token_ids] * drafts

@@ -25,7 +25,9 @@ EARLY_ROWS = 4  # about so many are multiplied while a step waits for memory, so
 LENGTHS = (1, 2, 3, 5, 8)  # of a draft, among which the best is looked for
 LONGEST_MATCH = 8
 MARGINS = (0.03, 0.1, 0.3, 0.7, 1.5, 3.0)  # by how much the drafter's choice beat its second best, in logits
-PLAIN_EVERY, RETRY_EVERY = 40, 64  # rounds between timing a plain step, and between trying a drafter that didn't pay
+PLAIN_EVERY = 40  # rounds between timing a plain step
+# Rounds before a drafter that didn't pay is tried again. That grows, since a relative must first read what it missed.
+SHORTEST_REST, LONGEST_REST = 64, 4096
 FORCED = "forced"
 
 
@@ -87,6 +89,21 @@ class Odds:
         self._counts[kind] = [0.99 * right + was_right, 0.99 * tried + 1]
 
 
+@dataclass
+class Rest:
+    """Of a drafter that doesn't pay."""
+
+    rounds: int = 0
+    length: int = SHORTEST_REST
+
+    def is_over(self) -> bool:
+        """Counts one more round."""
+        self.rounds = (self.rounds + 1) % self.length
+        if not self.rounds:
+            self.length = min(4 * self.length, LONGEST_REST)
+        return not self.rounds
+
+
 class Speculation:
     """Guesses for as long as that pays, by the times and odds that it has seen on this model and machine."""
 
@@ -96,6 +113,7 @@ class Speculation:
         self._draft_odds = Odds({"any": 1.0})
         self._match_odds: WeakKeyDictionary[Sampling, Odds] = WeakKeyDictionary()  # as some texts repeat far more
         self._rounds, self._sequences = 0, 1
+        self._rests: dict[int, Rest] = defaultdict(Rest)  # by the number of sequences
 
     @contextmanager
     def round(
@@ -153,12 +171,15 @@ class Speculation:
             return seconds / sum(agreement**i for i in range(length + 1))
 
         # What a token costs at the best length of draft is what a right guess saves.
-        trying = len(self._timed("draft")) < 4 or self._rounds % RETRY_EVERY == 1
-        best = step if trying else min(map(token_time, LENGTHS))
+        timed = len(self._timed("draft")) >= 4
+        best = min(map(token_time, LENGTHS)) if timed else step
+        if pays := best < 0.95 * step:
+            self._rests.pop(count, None)
+        trying = not timed or (not pays and self._rests[count].is_over())
         left = max(line.request.limit - len(line.ids) for line in lines)
-        if drafter := choose_drafter(left) if trying or best < 0.95 * step else None:
+        if drafter := choose_drafter(left) if trying or pays else None:
             self._adopt(drafter)
-        worth, most = (best if drafter else step) / count, min(MOST_GUESSES, MOST_ROWS // count - 1)
+        worth, most = (best if drafter and pays else step) / count, min(MOST_GUESSES, MOST_ROWS // count - 1)
 
         def draft_gain(line: Line, row: float) -> float:
             """In seconds, if the pass that drafts is shared by all."""
