@@ -17,6 +17,7 @@ from mirada.backends.cuda_graphs import CudaGraphs
 from mirada.backends.executable import NO_HOOKS
 from mirada.checkpoints import Checkpoint
 from mirada.decoding import Speculation
+from mirada.decoding.speculation import Rest
 from mirada.engine import runner
 from mirada.engine.placement import Placement
 from mirada.tasks.loaded import LoadedModel
@@ -108,6 +109,12 @@ def test_drafting_switches_itself_off(saved, monkeypatch, obstacle):
     steps = spy_on_steps(model)
     model.generate("a", min_new_tokens=190, do_sample=True, seed=0)
     assert steps.count(-1) <= (12 if obstacle == "slow" else 0)
+
+
+def test_a_drafter_that_does_not_pay_is_tried_less_and_less_often():
+    rest = Rest()
+    tries = [number for number in range(1, 10_000) if rest.is_over()]
+    assert np.diff([0, *tries]).tolist() == [64, 256, 1024, 4096, 4096]
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])

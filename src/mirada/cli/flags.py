@@ -36,7 +36,10 @@ Threads = Annotated[int | None, flag(help="The number of CPU threads.  [default:
 
 Draft = Annotated[
     str | None,
-    flag(help="A small model that drafts tokens for speculative decoding: its name, none or auto.  [default: auto]"),
+    flag(
+        help="What drafts tokens for speculative decoding: a small model's name, int4 for a copy of the model itself, "
+        "none or auto.  [default: auto]"
+    ),
 ]
 
 
