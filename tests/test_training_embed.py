@@ -89,6 +89,9 @@ def test_a_split_steps_two_passes_drop_out_the_same_numbers(saved, tmp_path):
     [
         (["id;Anchor;Positive;negative_1;negative_2", "7;a;b;c;", ""], {}, [("a", ("b", "c"))]),
         (["english,catalan", "cat,gat"], {}, [("cat", ("gat",))]),
+        ([",english,catalan", "0,cat,gat"], {}, [("cat", ("gat",))]),  # as pandas writes its index
+        (["0,1", "cat,gat"], {}, [("cat", ("gat",))]),  # as pandas names columns
+        (["words,words", "cat,gat"], {}, [("cat", ("gat",))]),
         (["a b,c d,e f"], {"header": False}, [("a b", ("c d", "e f"))]),
         (["query,pos,neg", """a,"['b', 'c']",[1] d [2]"""], {}, [("a", ("b", "[1] d [2]")), ("a", ("c", "[1] d [2]"))]),
         (["query,document,bad", "a,b,c"], {"negative_column": "bad"}, [("a", ("b", "c"))]),

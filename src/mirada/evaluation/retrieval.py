@@ -11,7 +11,7 @@ from mirada.evaluation.examples import Example, Layout
 from mirada.evaluation.labelled_tables import first_cells, opened
 from mirada.tables import Column, Row
 from mirada.tables.cells import as_input, is_blank, is_number
-from mirada.tables.columns import count_named, fold
+from mirada.tables.columns import count_named, fold, unique
 from mirada.tables.formats import input_format
 from mirada.tables.rows import tell
 
@@ -59,9 +59,11 @@ def _wanted(path: Path, layout: Layout) -> list[Column]:
     if not layout.header or (
         are_names and not count_named(wanted, names) and not (layout.column or layout.second_column)
     ):
+        # By name, since a number would count a nameless index column, or match a column that is called so.
+        names = unique(map(as_input, names)) if layout.header else ["1", "2"]
         if layout.header:
             tell(f"The column {names[0]!r} is taken as the query, and {names[1]!r} as its document.")
-        wanted = [Column(each.role, each.chosen or str(n), flag=each.flag) for n, each in enumerate(wanted, 1)]
+        wanted = [Column(each.role, each.chosen or x, flag=each.flag) for each, x in zip(wanted, names, strict=True)]
     return wanted + [Column("negative", layout.negative_column, flag="--negative-column")] * bool(
         layout.negative_column
     )
