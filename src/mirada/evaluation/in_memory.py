@@ -79,9 +79,15 @@ def _rows(data: Any, name: str) -> Iterable[Any]:
         return data.iter_rows(named=True)
     if hasattr(data, "to_pylist"):  # Arrow
         return data.to_pylist()
-    if not isinstance(data, Iterable) or isinstance(data, bytes | set | frozenset):  # a set has no fixed order
+    if not _is_series(data):
         raise InputError(f"{name} must be {KINDS}, not {_kind(data)}")
     return data
+
+
+def _is_series(data: Any) -> bool:
+    """A set has no fixed order, and an array without dimensions is one number."""
+    is_other = isinstance(data, str | bytes | Mapping | set | frozenset) or getattr(data, "ndim", 1) == 0
+    return isinstance(data, Iterable) and not is_other
 
 
 def _is_dataset(data: Any) -> bool:
@@ -92,7 +98,7 @@ def _from_columns(columns: Mapping[Any, Any], name: str) -> Iterable[dict[Any, A
     if any(_is_dataset(each) or hasattr(each, "itertuples") for each in columns.values()):
         splits = list(map(str, columns))
         raise InputError(f"{name} holds the splits {', '.join(splits)}; give one, as in {name}[{splits[0]!r}]")
-    lengths = {len(x) if hasattr(x, "__len__") and not isinstance(x, str | Mapping) else None for x in columns.values()}
+    lengths = {len(x) if hasattr(x, "__len__") and _is_series(x) else None for x in columns.values()}
     if len(lengths) > 1 or None in lengths:
         raise InputError(f"{name} is a dict, so its values must be columns: lists that are all as long")
     return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
