@@ -126,3 +126,15 @@ def test_what_cannot_be_learnt_is_refused(saved, tmp_path):
     ):
         with pytest.raises(InputError, match=cause):
             mirada.train("embed", rows, tmp_path / "out", **{"model": saved("bert")[0]} | options)
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [("modules.json", "{"), ("modules.json", "[1]"), ("config_sentence_transformers.json", '{"prompts": [1]}')],
+)
+def test_a_damaged_embedder_is_refused(saved, tmp_path, file, text):
+    start = tiny.edited(saved("bert")[0], tmp_path / "start")
+    for name, content in ({"modules.json": "[]"} | {file: text}).items():
+        (start / name).write_text(content)
+    with pytest.raises(mirada.CheckpointError, match="Can't use the sentence-transformers files"):
+        mirada.train("embed", PAIRS, tmp_path / "out", model=start)
