@@ -12,12 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_training_gradients import assert_same, gradients
 
+import mirada
 from mirada.backends.pytorch import torch_threads
 from mirada.efficient_attention import AttentionConfig, Mask
 from mirada.kernels.training import rowwise
 from mirada.kernels.training.adamw import RUN, adamw
 from mirada.kernels.training.attention import Attending
-from mirada.kernels.training.launch import openmp
+from mirada.kernels.training.launch import empty, openmp
 from mirada.nn.feed_forward import activation_layer
 from mirada.training import busy_machine, chunked_loss, looked_up, on_kernels
 
@@ -141,6 +142,12 @@ def test_chunks_give_the_same_loss_and_gradient(tmp_path, saved, monkeypatch, ta
     assert_same(in_chunks, whole)
     samples = [objective.train.draw(number, 0) for number in range(4)]
     torch.testing.assert_close(torch.no_grad()(objective.loss)(samples), objective.loss(samples))
+
+
+def test_a_kernels_tensor_that_does_not_fit_gets_the_usual_advice(tmp_path, monkeypatch):
+    monkeypatch.setattr("mirada.training.learner.Learner.gradient", lambda *_: empty(2**58))
+    with pytest.raises(mirada.ResourceError, match="out of memory; try --accumulate"):
+        mirada.train("classify", lessons.reviews(tmp_path, 8), tmp_path / "out", **lessons.SMALL)
 
 
 @pytest.mark.skipif(not openmp(), reason="PyTorch has no GNU OpenMP here")

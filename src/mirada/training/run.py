@@ -88,8 +88,8 @@ def train(
     except OSError as error:
         left = f". {loop.what_is_left()}; make room, and add --resume" if loop else ""
         raise ResourceError(f"Can't use {error.filename or folder.path}: {first_line(error)}{left}") from None
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+    except (RuntimeError, MemoryError) as error:  # the kernels' tensors come from NumPy
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
             raise
         advice = "try --accumulate, --activation-checkpointing, --lora or a shorter --context"
         raise ResourceError(f"{cluster.device} is out of memory; {advice}") from None
