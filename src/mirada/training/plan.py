@@ -45,7 +45,7 @@ class Plan:
         if self._new:
             usual = objective.muon_rate * (NEW_WIDTH / width) ** 0.5 if self._muon else 0.3 / width
         else:
-            usual = TUNING_RATE * TUNING_WIDTH / width * _pace(objective.model) * objective.tuning_pace
+            usual = TUNING_RATE * TUNING_WIDTH / width * _pace(objective.model)
             usual *= (LORA_PACE if objective.settings.lora_rank else 1) * (width**0.5 / 5 if self._muon else 1)
         self.rate = recipe.learning_rate or usual
         self._haste, self._width = self.rate / usual, width

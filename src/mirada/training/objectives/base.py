@@ -66,7 +66,7 @@ class Objective(ABC):
     global_tokens = 0  # of sparse attention, unless the user says: those that must see the whole text
     validation_effort = 1  # in forward passes over the validation data
     contrastive = False  # whether a step's examples are each other's wrong answers, so that its size changes the loss
-    tuning_pace, tuning_batches = 1.0, (4, 32)  # times the usual rate; the fewest and the most examples in a step
+    tuning_batches = (4, 32)  # the fewest and the most examples in a step
     tuning_steps: int | None = None  # what fine-tuning aims for, if not the usual number
 
     def __init__(self, settings: Settings) -> None:
