@@ -16,8 +16,10 @@ from mirada.tables.formats import input_format
 from mirada.tables.rows import tell
 
 QUERY = ("query", "anchor", "question", "consulta", "pregunta", "sentence1", "text1", "question1")
-POSITIVE = ("positive", "pos", "document", "passage", "context", "answer", "positivo", "documento", "respuesta")
-POSITIVE += ("positiu", "resposta", "sentence2", "text2", "question2")
+POSITIVE = (
+    *("positive", "pos", "document", "passage", "context", "answer", "positivo", "documento", "respuesta"),
+    *("positiu", "resposta", "sentence2", "text2", "question2"),
+)
 NEGATIVE = re.compile(r"(hard[_ ])?(neg|negatives?|negativos?|negatius?)[_ ]?\d*")
 GRADES = ("score", "label", "similarity", "relevance", "similarity_score", "is_duplicate")
 LIST_OF_TEXTS = re.compile(r"""\s*\[\s*(["']|\]\s*$)""")

@@ -58,7 +58,8 @@ def _is_adapted(module: nn.Module) -> bool:
 def _layers(network: nn.Module) -> Iterator[tuple[tuple[int, str], Any]]:
     """Under names that a new head doesn't change, though it makes a decoder's stack an encoder."""
     parts: list[Any] = [module for module in network.modules() if isinstance(module, Stack)]
-    for number, part in enumerate([*parts, network.head] if hasattr(network, "head") else parts):
+    parts += [network.head] if hasattr(network, "head") else []
+    for number, part in enumerate(parts):
         for path, layer in part.named_modules():
             if isinstance(layer, nn.Linear) or type(layer) is nn.Embedding:
                 yield (number, path), layer
