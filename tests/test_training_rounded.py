@@ -45,6 +45,13 @@ def test_the_backward_product_is_the_forward_one_transposed(outputs, inputs, bit
     assert max(map(error, *input_gradient(weight, bits, g))) < 0.05
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_rows_that_fill_a_panel_cost_the_others_no_accuracy(bits):
+    torch.manual_seed(0)
+    whole, filled = (input_gradient(torch.randn(outputs, 64), bits, torch.eye(256, outputs)) for outputs in (256, 263))
+    assert error(*filled) < 1.2 * error(*whole)
+
+
 def test_a_large_matrix_is_transposed_in_parts(monkeypatch):
     weight, g, found = torch.randn(100, 300), torch.randn(5, 100), []
     for room in (2**30, 2 * 128 * 64):

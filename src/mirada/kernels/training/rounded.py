@@ -60,7 +60,7 @@ TRANSPOSED_BYTES = 2**25  # a larger matrix is transposed a part at a time
 ROWS_IN_A_TASK = 16
 SMALL_SHARE = 1 / 32  # of a row's largest gradient of a logit; those below it get a scale of their own
 # With no `y`, it only fills in `peaks`: the size that is to become 127, for each rotated input channel.
-TRANSPOSING = fields("panels plane panel_bytes count first_group peaks y y_plane word_starts")
+TRANSPOSING = fields("panels plane panel_bytes count outputs first_group peaks y y_plane word_starts")
 TRANSPOSING_SCRATCH = 4 * GROUP * (PANEL + LANES)
 UNROTATING = fields("x width factors y y_stride left")
 
@@ -131,6 +131,7 @@ class RoundedProducts:
     def _transpose(self, **arguments: Any) -> None:
         panels, kernel = self.matrix.panels, transposing_kernel(self.matrix.bits)
         layout = {"plane": panels[0].nbytes, "panel_bytes": panels[0, 0].nbytes, "count": panels.shape[1]}
+        layout["outputs"] = self.matrix.outputs
         launch(kernel, TRANSPOSING_SCRATCH, panels=panels, word_starts=row_starts(LANES, LANES), **layout, **arguments)
 
 
@@ -195,6 +196,10 @@ def transposing_kernel(bits: int) -> Kernel:
                     prefetch(floats(source + op.panel_bytes + line))
                 for quarter in range(QUARTERS):
                     _unpack_quarter(bits, source, quarter, levels + plane * LANES)
+            # Rows that only fill the last panel are all alike, so the rotation would pile them into one high peak.
+            for output in range(op.outputs - panel * PANEL, PANEL):
+                for channel in range(GROUP):
+                    levels[channel * PANEL + output] = 0
             measuring = op.y == 0
             for channel in range(GROUP):
                 a, b, c, d = four(levels + channel * PANEL, LANES)
