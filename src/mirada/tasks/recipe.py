@@ -88,7 +88,7 @@ _recipes: WeakKeyDictionary[Checkpoint, "Recipe"] = WeakKeyDictionary()
 
 def recipe_of(model: LoadedModel) -> "Recipe":
     if model.checkpoint not in _recipes:
-        with _reading(model.name):
+        with reading_files(model.name):
             _recipes[model.checkpoint] = Recipe(model)
     return _recipes[model.checkpoint]
 
@@ -170,7 +170,7 @@ class Recipe:
     @cached_property
     def activation(self) -> Step:
         """What turns a cross-encoder's output into its score. Three versions declare it in three places."""
-        with _reading(self._name):
+        with reading_files(self._name):
             declared = (
                 self._settings.get("activation_fn")
                 or (self._config.get("sentence_transformers") or {}).get("activation_fn")
@@ -271,7 +271,7 @@ def _is_causal_language_model(checkpoint: Checkpoint) -> bool:
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def reading_files(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # several small files, any of which may be odd

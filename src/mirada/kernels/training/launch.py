@@ -72,7 +72,9 @@ def launch(kernel: Kernel, scratch_bytes: int = 0, /, **arguments: Any) -> None:
 
 def prepare(*kernels: Kernel) -> None:
     """Compiles them now, so that no step does."""
-    assert all(map(_described, kernels)) and _threads(torch.get_num_threads())
+    for kernel in kernels:
+        _described(kernel)
+    _threads(torch.get_num_threads())
 
 
 @cache

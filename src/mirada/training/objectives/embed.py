@@ -26,7 +26,7 @@ from mirada.evaluation import Example, read_examples
 from mirada.tables.rows import tell
 from mirada.tasks.embed import Embedder, search_prompts
 from mirada.tasks.encoding import encoder_input
-from mirada.tasks.recipe import POOLINGS, _reading, recipe_of
+from mirada.tasks.recipe import POOLINGS, reading_files, recipe_of
 from mirada.training.cluster import Cluster
 from mirada.training.objectives.base import TEXT_ENCODERS, Sample, Samples, with_head
 from mirada.training.objectives.examples import OnExamples
@@ -83,7 +83,7 @@ class Embed(OnExamples):
         super().check_tunable(name, checkpoint)
         if checkpoint.settings(SETTINGS_FILE).get("model_type") == "CrossEncoder":
             raise InputError(f"{name} is a reranker; for embed, start from an embedding model or a plain encoder")
-        with _reading(name):
+        with reading_files(name):
             types = [str(module["type"]) for module in json.loads(checkpoint.files.get("modules.json", "[]"))]
         for each in types:
             if (kind := each.rpartition(".")[2]) in ("Dense", "LayerNorm"):
@@ -239,7 +239,7 @@ class Embed(OnExamples):
     def _write_prompts(self) -> None:
         """They are saved with the model, so that searching uses the ones that it was trained with."""
         data, stored = self.settings.data, self.model.checkpoint.settings(SETTINGS_FILE)
-        with _reading(self.model.name):
+        with reading_files(self.model.name):
             prompts = dict(stored.get("prompts") or {})
         if E5.fullmatch(self.model.name) and not any(prompts.values()):
             prompts = dict(zip(("query", "document"), E5_PROMPTS, strict=True))
