@@ -18,7 +18,9 @@ BLOCK_ROWS = 192
 # want slabs that fit the first-level cache; many rows wait for arithmetic, and want long runs from the second level.
 FEW_ROWS = 48
 SMALL_SLAB, LARGE_SLAB = 4 * 2**10, 64 * 2**10  # bytes in each plane
-NEAR = 512  # rows that take the whole panel in one strip need no slabs, and prefetch just this far ahead
+# Rows that take the whole panel in one strip need no slabs, and prefetch this far ahead. Where several rows fit, their
+# arithmetic leaves the processor no room to look ahead by itself.
+NEAR = 2048 if ROWS_ACROSS > 2 else 512
 SUMS_BYTES = BLOCK_ROWS * PANEL * 4
 SCRATCH_BYTES = SUMS_BYTES + PLANES * LARGE_SLAB
 
@@ -57,6 +59,9 @@ def linear_kernel(name: str) -> Kernel:
                 if ends:
                     _prefetch_ending(address, row, rows, panel * PANEL)
                 if unpacks and unpacking and rows == TILE_ROWS:
+                    for line in range(ahead, ahead + depth * step_bytes // tiles + CACHE_LINE, CACHE_LINE):
+                        for plane in range(PLANES):
+                            prefetch(floats(line + plane * op.plane))
                     multiply_unpacked(name, (x, x_stride, spare, sums, PANEL * 4, depth, start), depth * unpacked_bytes)
                     x, b = x + depth * x_bytes, slab + depth * step_bytes  # only the tail is left
                     operands = (x, x_stride, b, sums, PANEL * 4, 0, 1, op.plane, ahead, pace, tail * ends)
