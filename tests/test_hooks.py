@@ -239,11 +239,13 @@ class Around(torch.nn.Module):
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
 def test_a_users_modules_run_between_the_kernels(saved, precision):
-    torch.manual_seed(0)
     model, prompts = mirada.load(saved("gpt2")[0], precision=precision), [IDS[:3], IDS[:20]]
-    blocks = model.network.decoder.blocks
+    torch.manual_seed(0)
+    blocks, inner = model.network.decoder.blocks, []
     blocks[0].feed_forward = own = Sorting(blocks[0].feed_forward)
     blocks[1] = Around(blocks[1])
+    with model.hook("decoder.blocks.1.block", lambda x: inner.append(x.clone())):
+        model.logits(IDS)
     expected = model.network(torch.tensor([IDS]))[0].detach().numpy()
     assert_close(model.logits(IDS), expected)
     tokens = [each.token_ids for each in model.generate(prompts, max_new_tokens=9)]
@@ -252,7 +254,11 @@ def test_a_users_modules_run_between_the_kernels(saved, precision):
     assert model.info()["runs_on"].startswith("CPU kernels")
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).logits(IDS), found)
     if precision == "int8":
-        assert 0 < np.linalg.norm(found - expected) < 0.15 * np.linalg.norm(expected)
+        # Around jumps where two values tie, so the parts before and after it are each compared on the same input.
+        with model.hook("decoder.blocks.1.block", lambda x: inner.append(x.clone()) or inner[0].clone()):
+            after = model.logits(IDS)
+        for rounded, exact in ((inner[1].numpy(), inner[0].numpy()), (after, expected)):
+            assert 0 < np.linalg.norm(rounded - exact) < 0.05 * np.linalg.norm(exact)
     else:
         assert_close(found, expected)
         assert [each.token_ids for each in model.generate(prompts, max_new_tokens=9)] == tokens

@@ -10,6 +10,7 @@ from torch import Tensor
 from mirada import nn
 
 VECTOR_SIZE = 0.1  # of the changes that matter to a bias or a norm's weight
+POOLER_PACE = 0.1  # of a head's hidden layer. Its inputs start all alike, so at full pace its tanh saturates for good
 CELL_SIZE = 0.6  # of a recurrent cell's matrices, beside others: a new state then fades, and does not explode
 
 
@@ -48,7 +49,8 @@ def roles(network: torch.nn.Module) -> dict[str, Role]:
             return Role("table", width**-0.5 if small else 1.0)
         if ".blocks." not in name:
             last = path == "head" or (path.startswith("heads.") and network.get_submodule(path[:-2])[-1] is owner)  # type: ignore[index]
-            return Role("head", width**-0.5, starts_still=last and paths.count(id(parameter)) == 1)
+            still, pooler = last and paths.count(id(parameter)) == 1, path.startswith("heads.") and not last
+            return Role("head", width**-0.5, starts_still=still, pace=POOLER_PACE if pooler else 1.0)
         pace, sublayer = 1.0, network.get_submodule(path.rpartition(".")[0])
         if isinstance(sublayer, nn.MultiHeadAttention) and owner is sublayer.query:
             pace = sublayer.config.head_size**-0.5 / sublayer.config.scale  # T5 has no 1 / √size, and small queries

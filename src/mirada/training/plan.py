@@ -25,7 +25,7 @@ class Plan:
     def __init__(self, objective: Objective) -> None:
         self._recipe = recipe = objective.settings.recipe
         self._seed, self._new, data = objective.settings.seed, objective.from_scratch, objective.train
-        width = objective.width
+        width, self._format, self._table_pace = objective.width, objective.settings.format, objective.table_pace
         tokens = objective.step_tokens(width) if self._new else TUNING_TOKENS
         batch = 2 ** round(math.log2(max(1, tokens * data.count / data.tokens)))
         batch = batch if self._new else int(np.clip(batch, *objective.tuning_batches))
@@ -34,10 +34,10 @@ class Plan:
 
         self.steps, self.seconds = recipe.steps, recipe.max_seconds
         if recipe.epochs or not (self.steps or self.seconds):
-            aim = objective.tuning_steps if objective.settings.format > 1 else None
+            aim = objective.tuning_steps if self._format > 1 else None
             enough = round((NEW_STEPS if self._new else aim or TUNING_STEPS) / self.epoch_steps)
             unchecked = isinstance(objective.network, nn.GPT) and not objective.valid
-            most = MOST_UNCHECKED_EPOCHS if unchecked and objective.settings.format > 1 else MOST_EPOCHS
+            most = MOST_UNCHECKED_EPOCHS if unchecked and self._format > 1 else MOST_EPOCHS
             epochs = recipe.epochs or max(objective.least_epochs, min(enough, most))
             self.steps = math.ceil(epochs * self.epoch_steps)
 
@@ -60,7 +60,9 @@ class Plan:
         if self._new:
             betas = (0.8, 0.95)
             if not matrix:
-                return Rule(ADAMW_RATE * role.size * self._haste * (NEW_WIDTH / self._width) ** 0.5, betas=betas)
+                own = self._table_pace if role.kind == "table" else role.pace
+                pace = self._haste * (own if self._format > 1 else 1)
+                return Rule(ADAMW_RATE * role.size * pace * (NEW_WIDTH / self._width) ** 0.5, betas=betas)
             # Weights forget in about an epoch, so the more often data is repeated, the more they are held back.
             usual = min(0.2, 1 / (self.rate * self.epoch_steps))
             return Rule(self.rate * role.pace, usual if decay is None else decay, self._muon, betas)

@@ -63,6 +63,7 @@ class Objective(ABC):
     metric: str | None = None  # the score that picks the best model; the loss, if there is none
     context = 512  # of a new model
     label_smoothing, least_epochs, muon_rate = 0.0, 2, 0.02
+    table_pace = 1.0  # of a new model's embeddings, beside their usual rate
     global_tokens = 0  # of sparse attention, unless the user says: those that must see the whole text
     validation_effort = 1  # in forward passes over the validation data
     contrastive = False  # whether a step's examples are each other's wrong answers, so that its size changes the loss

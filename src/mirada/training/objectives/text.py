@@ -139,6 +139,7 @@ class MaskedWords(OnText):
     """BERT's (Devlin et al. 2019). With next-sentence prediction, half of the pairs are two passages in a row."""
 
     family, tunable, context, global_tokens = "bert", TEXT_ENCODERS, 128, 1
+    table_pace = 0.25  # few tokens are predicted, so the gradient is noisier than a decoder's
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
