@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from mirada.tasks.results import Answer, Box, Entity, Generation, Label, Ranked, Reply, ToolCall
     from mirada.training.run import Trained, train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Answer",
     "Box",
