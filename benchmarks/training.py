@@ -135,7 +135,7 @@ def conversations(data: Path, work: Path) -> tuple[Path, Path]:
     return work / "train.jsonl", work / "valid.jsonl"
 
 
-def lora_step(data: Path, work: Path) -> dict[str, Any]:
+def lora_step(their_dtype: str, data: Path, work: Path) -> dict[str, Any]:
     """Whole steps of one conversation, on the same layers and at the same rank."""
     options = {"task": "chat", "data": conversations(data, work)[0], "model": SMOLLM, "lora": True, "batch_size": 1}
     sides: dict[str, Callable[[int], None]] = {}
@@ -143,7 +143,7 @@ def lora_step(data: Path, work: Path) -> dict[str, Any]:
         objective, plan, learner = learner_for(work, precision=precision, **options)
         sides[precision] = partial(take_step, learner)
     samples = [objective.train.draw(plan.batch_at(number)[1][0], 0) for number in range(4)]
-    theirs = training_peers.lora_tuner(SMOLLM, objective.settings.lora_rank)
+    theirs = training_peers.lora_tuner(SMOLLM, objective.settings.lora_rank, their_dtype)
     sides["peft"] = lambda n: theirs(samples[n].inputs[0], samples[n].output_rows, samples[n].labels)
     means, tokens = in_turns(sides, warm_up=1, steps=3), statistics.mean(each.tokens for each in samples[1:])
     rates = {f"{name}_tokens_per_second": round(tokens / seconds, 1) for name, seconds in means.items()}
@@ -230,7 +230,8 @@ RUNS: dict[str, Callable[[Path, Path], dict[str, Any]]] = {
     "wnut": on_files("entities", "wnut17/train.conll", "wnut17/dev.conll"),
     "splice": splice,
     "step": step,
-    "lora_step": lora_step,
+    "lora_step": partial(lora_step, "float32"),
+    "lora_step_bfloat16": partial(lora_step, "bfloat16"),  # only for a processor that has such arithmetic
     "lora_start": lora_start,
     **{f"lora_{precision}": partial(lora_run, precision) for precision in ("float32", "int8", "int4")},
     "busy": busy,

@@ -77,21 +77,21 @@ def fine_tuner(name: str) -> Callable[[list[Any], list[int]], None]:
     return step
 
 
-def lora_tuner(name: str, rank: int) -> Callable[[Any, Any, Any], None]:
+def lora_tuner(name: str, rank: int, dtype: str) -> Callable[[Any, Any, Any], None]:
     """A step of PEFT's LoRA on every linear layer in the blocks, with all that makes it quicker on a CPU.
 
-    That is float32, fused attention, no dropout, no recomputation, no cache, and logits only where they are learnt.
+    That is fused attention, no dropout, no recomputation, no cache, and logits only where they are learnt.
     """
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
 
-    base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="sdpa")
+    base = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="sdpa")
     model = get_peft_model(base, LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear")).train()
     optimiser = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-5, fused=True)
 
     def step(ids: Any, rows: Any, labels: Any) -> None:
         logits = model(torch.as_tensor(ids)[None], use_cache=False, logits_to_keep=torch.as_tensor(rows)).logits
-        _take_step(F.cross_entropy(logits[0], torch.as_tensor(labels)), model, optimiser)
+        _take_step(F.cross_entropy(logits[0].float(), torch.as_tensor(labels)), model, optimiser)
 
     return step
 
