@@ -13,8 +13,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -240,14 +242,19 @@ RUNS: dict[str, Callable[[Path, Path], dict[str, Any]]] = {
 }
 
 
+def _run(name: str, data: Path, work: Path) -> dict[str, Any]:
+    return RUNS[name](data, work)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("runs", nargs="+", choices=RUNS)
     arguments = parser.parse_args()
     for name in arguments.runs:
-        with tempfile.TemporaryDirectory() as work:
-            print(name, json.dumps(RUNS[name](arguments.data, Path(work))), flush=True)
+        # Each in a process of its own, since a child's peak memory starts from its parent's.
+        with tempfile.TemporaryDirectory() as work, ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            print(name, json.dumps(pool.submit(_run, name, arguments.data, Path(work)).result()), flush=True)
 
 
 if __name__ == "__main__":
