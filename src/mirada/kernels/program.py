@@ -114,7 +114,8 @@ class Program:
                 phases.setdefault(each.phase, []).append(each.panels)
         self._read_ahead = read_ahead.plan(list(phases.values()), threads) if phases else np.empty((0, threads))
         planned = dict(zip(phases, map(address, self._read_ahead), strict=True))
-        self._table[:, HEADER.names.index("read_ahead")] = [planned.get(each.phase, 0) for each in self._instructions]
+        column = (HEADER.names or ()).index("read_ahead")
+        self._table[:, column] = [planned.get(each.phase, 0) for each in self._instructions]
 
 
 def run_once(kernel: Kernel, threads: int, scratch_bytes: int = 0, **arguments: Any) -> None:

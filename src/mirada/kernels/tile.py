@@ -90,7 +90,9 @@ def multiply_unpacked(_: Any, name: Any, operands: Any, plane: Any) -> Any:
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         values = Operands(*cgutils.unpack_tuple(builder, args[1]))._replace(plane=args[2])
-        emit_shape(builder, TILE_ROWS, PLANES, INNER_PRODUCTS[name.literal_value].unpacked, values)
+        unpacked = INNER_PRODUCTS[name.literal_value].unpacked
+        assert unpacked is not None
+        emit_shape(builder, TILE_ROWS, PLANES, unpacked, values)
 
     return types.void(name, types.UniTuple(types.int64, 7), types.int64), emit
 

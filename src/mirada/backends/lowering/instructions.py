@@ -59,7 +59,7 @@ class Instructions:
     def positions(self) -> Buffer:
         return self._positions
 
-    def _add(self, kernel: Kernel, y: Any, reads: Tensor | None = None, **arguments: Any) -> Any:
+    def _add(self, kernel: Kernel, y: Any, reads: Any = None, **arguments: Any) -> Any:
         """An instruction that writes y, in the phase after the last one that writes its operands.
 
         `reads` are the panels of a matrix, which idle threads prefetch.

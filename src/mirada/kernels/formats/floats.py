@@ -70,8 +70,8 @@ def multiply_floats(_: Any, storage: Any, rows: Any, vectors: Any, operands: Any
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         inner, given = INNER_PRODUCTS[storage.literal_value], cgutils.unpack_tuple(builder, args[3])
-        values = Operands(*given[:8], inner.b_bytes * LANES, *given[8:])
-        emit_any_shape(builder, args[1], args[2], [1, 2, 3, 4], inner, values)
+        given.insert(Operands._fields.index("plane"), inner.b_bytes * LANES)
+        emit_any_shape(builder, args[1], args[2], [1, 2, 3, 4], inner, Operands(*given))
 
     return types.void(storage, types.int64, types.int64, types.UniTuple(types.int64, len(operands))), emit
 
