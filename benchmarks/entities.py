@@ -4,6 +4,7 @@ python -m benchmarks.entities eng.testa [--precision int8]
 """
 
 import argparse
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -18,8 +19,8 @@ MARGIN = 1.0  # that whole documents may lose
 def documents(path: Path) -> list[list[Example]]:
     with tempfile.TemporaryDirectory() as folder:
         found, file = [], Path(folder) / "document.conll"
-        for text in path.read_text("utf-8").split("-DOCSTART-")[1:]:
-            file.write_text(text.partition("\n")[2], "utf-8")
+        for text in filter(str.strip, re.split("-DOCSTART-.*", path.read_text("utf-8"))):
+            file.write_text(text, "utf-8")
             found.append(read_examples("entities", file))
         return found
 
