@@ -71,20 +71,15 @@ def llama_command(program: Path, row: Row, clients: int, threads: int, settings:
 
 
 def tuned(arguments: argparse.Namespace, row: Row, inputs: Inputs, precision: str) -> list[str]:
-    """The fastest of llama-server's settings on a quarter of the work. They are kept for later runs."""
+    """The fastest of llama-server's settings, kept for later runs. Shorter texts would rank them differently."""
     record = CACHE / f"llama-server.{precision}.{arguments.clients}.{arguments.threads}.json"
     if arguments.tune or not record.exists():
-        short = replace(
-            row, count=arguments.clients, prompt_tokens=row.prompt_tokens // 4, new_tokens=row.new_tokens // 4
-        )
         rates = {}
         for mode, *switches in itertools.product(MODES[precision], *SWITCHES):
             settings = (*mode, *switches)
             command = llama_command(arguments.llama_server, row, arguments.clients, arguments.threads, list(settings))
             with started(command, "llama-server") as server:
-                rates[settings] = asyncio.run(
-                    load(server, for_llama, short, inputs.draw(short, 0), arguments.clients)
-                ).rate
+                rates[settings] = asyncio.run(load(server, for_llama, row, inputs.draw(row, 0), arguments.clients)).rate
             print(f"  {' '.join(settings)}: {rates[settings]:.0f} tokens/s", flush=True)
         record.write_text(json.dumps(max(rates, key=rates.__getitem__)))
     return json.loads(record.read_text())
