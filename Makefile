@@ -8,9 +8,12 @@ demo: .venv/installed
 	$(BIN)/mirada chat -m HuggingFaceTB/SmolLM2-135M-Instruct --max-new-tokens 120 \
 		"Why is the sky blue? Answer in a few sentences."
 
+# Python must keep its bytecode, or every process that a test starts compiles PyTorch's source again.
+# Files run in the order of their names. Ordered by number of tests, the slowest would run last and alone.
 test: .venv/installed-for-tests
-	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
-		$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not other_processors"
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
+		$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \
+		-m "not other_processors"
 
 # After a change to the kernels. These compile them again, for processors that this machine isn't.
 test-processors: .venv/installed-for-tests

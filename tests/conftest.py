@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from functools import cache
@@ -23,6 +24,11 @@ def pytest_configure():
     """A shell's background job ignores Ctrl-C, and so would the commands that tests start and interrupt."""
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """What the tests import stays to the end, so the garbage collector need not walk it again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
